@@ -1,0 +1,1 @@
+"""Where one rank's time goes, and what it uses of its machine."""

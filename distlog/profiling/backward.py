@@ -1,0 +1,83 @@
+"""Times backward passes, and tells a rank's own work in them from its wait for the others."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from distlog import torch_internals
+from distlog.profiling.hooks import Hook
+from distlog.profiling.timeline import Timeline
+
+
+class BackwardTimer:
+    """DDP waits for the other ranks' gradients in a callback that it queues at the end of the pass.
+
+    A callback queued before it marks the end of own work, and one queued after it the end of the wait.
+    Under reentrant checkpointing DDP's callback runs in the nested pass that makes the last gradient,
+    which only a hook on that parameter sees.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._under_ddp = False
+        self._output_hook = Hook(self.begin)
+        self._gradient_hooks: dict[torch.nn.Module, dict[int, RemovableHandle]] = {}
+        self._last_gradient: dict[torch.nn.Module, int] = {}
+
+    def watch_outputs(self, outputs: object) -> None:
+        for tensor in _tensors_in(outputs):
+            if tensor.grad_fn is not None:
+                torch_internals.register_first_gradient_hook(tensor, self._output_hook)
+
+    def watch_gradients(self, ddp: torch.nn.Module) -> None:
+        self._under_ddp = True
+        hook = Hook(partial(self._on_gradient, ddp))
+        self._gradient_hooks[ddp] = {
+            id(parameter): parameter.register_post_accumulate_grad_hook(hook)
+            for parameter in ddp.parameters()
+            if parameter.requires_grad
+        }
+
+    def keep_last_gradient_hook(self, ddp: torch.nn.Module) -> None:
+        """Hooks cost microseconds each, and one pass has shown which is needed."""
+        hooks = self._gradient_hooks[ddp]
+        if len(hooks) > 1 and ddp in self._last_gradient:
+            for parameter in hooks.keys() - {self._last_gradient[ddp]}:
+                hooks.pop(parameter).remove()
+
+    def begin(self, *_: object) -> None:
+        """Time the autograd pass that is running, unless that has begun."""
+        backward_pass = torch_internals.current_backward_pass()
+        if backward_pass is not None and not self._timeline.is_open(backward_pass):
+            self._timeline.enter("backward", backward_pass)
+            torch_internals.after_backward_pass(partial(self._end_own_work, backward_pass))
+
+    def detach(self) -> None:
+        while self._gradient_hooks:
+            for handle in self._gradient_hooks.popitem()[1].values():
+                handle.remove()
+        self._last_gradient.clear()
+
+    def _on_gradient(self, ddp: torch.nn.Module, parameter: torch.Tensor) -> None:
+        self._last_gradient[ddp] = id(parameter)
+        self.begin()
+
+    @torch.compiler.disable
+    def _end_own_work(self, backward_pass: int) -> None:
+        self._timeline.leave(backward_pass)
+        if self._under_ddp:
+            self._timeline.enter("wait", backward_pass)
+        torch_internals.after_backward_pass(Hook(partial(self._timeline.leave, backward_pass)))
+
+
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])

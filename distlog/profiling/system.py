@@ -1,0 +1,80 @@
+"""What this rank uses of its machine."""
+
+import contextlib
+import time
+
+import psutil
+import torch
+
+
+class SystemSampler:
+    """Rates are averages since the previous sample. Disk and network are those of the whole host."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._worker_cpu: dict[psutil.Process, float] = {}
+        self._time = time.monotonic()
+        self._counters = self._read_counters()
+
+    def sample(self) -> dict[str, float]:
+        now, counters = time.monotonic(), self._read_counters()
+        elapsed = max(now - self._time, 1e-3)
+        values = {
+            name: max(0.0, counters[name] - old) / elapsed
+            for name, old in self._counters.items()
+            if name in counters
+        }
+        self._time, self._counters = now, counters
+        # Sandboxes and containers hide parts of /proc. What is hidden is left out.
+        with contextlib.suppress(OSError, psutil.Error):
+            values["memory_bytes"] = self._process.memory_info().rss
+            values["host_memory_percent"] = psutil.virtual_memory().percent
+            values.update(self._sample_workers(elapsed))
+        return values
+
+    def _read_counters(self) -> dict[str, float]:
+        counters = {"cpu_percent": 100 * time.process_time()}
+        with contextlib.suppress(OSError, NotImplementedError):
+            if disk := psutil.disk_io_counters():
+                counters.update(
+                    disk_read_bytes_per_s=disk.read_bytes, disk_write_bytes_per_s=disk.write_bytes
+                )
+        with contextlib.suppress(OSError):
+            if net := psutil.net_io_counters():
+                counters.update(net_received_bytes_per_s=net.bytes_recv, net_sent_bytes_per_s=net.bytes_sent)
+        return counters
+
+    def _sample_workers(self, elapsed: float) -> dict[str, float]:
+        """The processes that this rank has started, which are mostly its DataLoader's."""
+        cpu, memory = {}, 0
+        for worker in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):  # it has just ended
+                cpu[worker] = sum(worker.cpu_times()[:2])
+                memory += worker.memory_info().rss
+        used = sum(seconds - self._worker_cpu.get(worker, 0) for worker, seconds in cpu.items())
+        self._worker_cpu = cpu
+        return {
+            "workers": len(cpu),
+            "workers_cpu_percent": 100 * used / elapsed,
+            "workers_memory_bytes": memory,
+        }
+
+
+def gpu_in_use() -> torch.device | None:
+    """The GPU on which this process holds memory. The current device may be a GPU that it never touched."""
+    if not torch.cuda.is_initialized():
+        return None
+    candidates = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    return next(
+        (torch.device("cuda", index) for index in candidates if torch.cuda.memory_reserved(index)), None
+    )
+
+
+def gpu_memory(device: torch.device) -> dict[str, float]:
+    """The allocator's own figures. Reading them does not wait for the GPU."""
+    stats = torch.cuda.memory_stats(device)
+    return {
+        "gpu_allocated_bytes": stats.get("allocated_bytes.all.current", 0),
+        "gpu_peak_bytes": stats.get("allocated_bytes.all.peak", 0),
+        "gpu_reserved_bytes": stats.get("reserved_bytes.all.current", 0),
+    }

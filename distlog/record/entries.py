@@ -1,0 +1,138 @@
+"""What a run consists of. The record stores some of these entries, and sinks receive the others."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from distlog.record.values import Histogram, Number, Total, merge_by_name
+
+STANDARD_PHASES = ("data", "forward", "backward", "optimizer", "wait", "other")
+ConfigValue = bool | int | float | str | None
+
+
+class _Entry(Struct, frozen=True, tag=str.lower):
+    pass
+
+
+class Start(_Entry, frozen=True):
+    """Opens an attempt: a fresh run, or one continuation of it. Secrets are already removed."""
+
+    wall_time: float
+    dir: str
+    world_size: int
+    start_step: int = 0
+    every: int = 1
+    total_steps: int | None = None
+    config: dict[str, ConfigValue] = {}
+    setup: dict[str, str] = {}  # command, git commit, versions
+    environment: dict[str, str] = {}
+
+
+class RankInfo(_Entry, frozen=True):
+    rank: int
+    host: str
+    pid: int
+    device: str
+    stage: str | None = None
+    # Its own phases include waiting, as with FSDP or SyncBatchNorm.
+    hidden_waits: bool = False
+
+
+class Step(_Entry, frozen=True, omit_defaults=True):
+    """What `ranks` did in one step. Several of these, for different ranks, may share a step."""
+
+    step: int
+    wall_time: float
+    ranks: list[int]
+    totals: dict[str, Total] = {}
+    histograms: dict[str, Histogram] = {}
+    # Microseconds in each phase, one for each of `ranks`; all zero for a rank that never ended the step.
+    times: dict[str, list[int]] = {}
+
+    def __post_init__(self) -> None:
+        if any(len(times) != len(self.ranks) for times in self.times.values()):
+            raise ValueError(f"the times of step {self.step} do not match its ranks")
+
+
+class Sample(_Entry, frozen=True):
+    """One rank's use of its machine."""
+
+    rank: int
+    step: int
+    wall_time: float
+    values: dict[str, float]
+
+
+class Finding(_Entry, frozen=True):
+    """Something that is wrong with the job."""
+
+    kind: str
+    ranks: tuple[int, ...]  # those at fault; empty when none is
+    phase: str | None
+    step: int  # when it began
+    cost: float  # the share of wall time since then that a fix would save
+    message: str
+    evidence: dict[str, Any] = {}
+
+
+class Line(_Entry, frozen=True):
+    """A line from `run.print`. `ranks` is empty if rank 0 printed it."""
+
+    wall_time: float
+    text: str
+    ranks: tuple[int, ...] = ()
+
+
+class Trouble(_Entry, frozen=True):
+    """A fault of the logging itself, such as a failing sink."""
+
+    wall_time: float
+    text: str
+
+
+class Scalars(_Entry, frozen=True):
+    """Finished points. For any one key, steps only ever rise within an attempt."""
+
+    step: int
+    wall_time: float
+    values: dict[str, Number]
+
+
+class Histograms(_Entry, frozen=True):
+    step: int
+    wall_time: float
+    values: dict[str, Histogram]
+
+
+class Progress(_Entry, frozen=True):
+    """How far the job is. Times are in seconds a step since the last such entry, averaged over ranks."""
+
+    wall_time: float
+    steps_done: int
+    total_steps: int | None
+    values: dict[str, Number]
+    phases: dict[str, float]
+
+
+Stored = Start | RankInfo | Step | Sample | Finding | Line | Trouble
+Shown = Start | RankInfo | Scalars | Histograms | Progress | Finding | Line | Trouble
+Entry = Stored | Shown
+
+
+def merge_steps(parts: list[Step]) -> Step:
+    """Join the parts of one step. They merge in rank order, so sums do not depend on who came first."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = sorted(parts, key=lambda part: part.ranks)
+    phases = dict.fromkeys(phase for part in parts for phase in part.times)
+    return Step(
+        parts[0].step,
+        max(part.wall_time for part in parts),
+        [rank for part in parts for rank in part.ranks],
+        merge_by_name(part.totals for part in parts),
+        merge_by_name(part.histograms for part in parts),
+        {
+            phase: [time for part in parts for time in part.times.get(phase) or [0] * len(part.ranks)]
+            for phase in phases
+        },
+    )

@@ -1,0 +1,36 @@
+"""Ranks, times and users' text, worded the same way everywhere."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Control characters but tab, line and paragraph separators, direction overrides, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def one_line(text: str) -> str:
+    """Text that can neither steer a terminal nor start a line of its own."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    ordered = sorted(set(ranks))
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(spans)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.00995 else f"{seconds * 1e3:.1f}"
+
+
+def duration(seconds: float) -> str:
+    """`61 ms`, `12.5 s`, `2m46s` or `3h05m`."""
+    if seconds < 1:
+        return f"{milliseconds(seconds)} ms"
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02d}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02d}m"

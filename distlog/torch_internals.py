@@ -1,0 +1,78 @@
+"""Every private or undocumented torch call that distlog makes. tests/test_torch_internals.py pins each."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.eval_frame import skip_code
+from torch.nn.parallel import DistributedDataParallel
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
+
+
+def never_compiled_alone(function: Function) -> Function:
+    """Run `function` eagerly when eager code calls it. Unlike `torch.compiler.disable`, break no graph."""
+    skip_code(function.__code__)
+    return function
+
+
+def current_backward_pass() -> int | None:
+    """An id of the autograd pass that this thread is running. A reentrant pass has its own."""
+    task: int = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call back when the current pass has run its last node. Callbacks run in the order queued."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def register_first_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """`tensor.register_hook`, but ahead of the hooks that the tensor already has."""
+    tensor.register_hook(hook)
+    hooks: Any = tensor._backward_hooks
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)
+
+
+def enclosing_ddp() -> DistributedDataParallel | None:
+    """The DDP wrapper whose forward is running."""
+    wrapper: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
+    return wrapper
+
+
+def default_store() -> dist.Store:
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
+def gloo_pair(store: dist.Store, rank: int, address: str | None, timeout: timedelta) -> Any:
+    """A two-member gloo group that torch.distributed knows nothing about.
+
+    `dist.new_group` names groups by a counter, so a call that only two ranks make would shift the names
+    of the user's own groups. This one also outlives `destroy_process_group()`.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
+    else:
+        options._devices = [gloo.create_device(hostname=address) if address else gloo.create_default_device()]
+    options._threads = 1
+    options._timeout = timeout
+    return gloo(store, rank, 2, options)
+
+
+def interrupt_gloo_pair(group: Any) -> None:
+    """Fail the group's pending operations and close its socket, even if the peer is frozen.
+
+    `abort()` and `shutdown()` do neither. A receive that times out does both.
+    """
+    with contextlib.suppress(RuntimeError):
+        group.recv([torch.empty(1, device="cpu")], 1 - group.rank(), 0xD157).wait(timedelta(milliseconds=1))
