@@ -1,0 +1,1 @@
+"""The `distlog` command. Only `demo` imports torch."""

@@ -1,0 +1,28 @@
+"""Puts the commands together."""
+
+from typing import Annotated
+
+import typer
+
+from distlog.cli.analyze import analyze
+from distlog.cli.demo import demo
+from distlog.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(analyze)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"distlog {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Logging for torch.distributed: every rank logs, rank 0 writes, and the slow rank is named."""

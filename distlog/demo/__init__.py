@@ -1,0 +1,1 @@
+"""A small, real training job in which one rank turns slow."""

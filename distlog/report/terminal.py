@@ -1,0 +1,39 @@
+"""An analysis for the terminal. Users' text goes in as `Text`, in which rich reads no markup."""
+
+from collections.abc import Iterator
+
+from rich.console import Group
+from rich.text import Text
+
+from distlog.diagnosis.straggler import BLOCKS
+from distlog.record.text import one_line
+from distlog.report.analysis import Analysis
+from distlog.report.time_table import time_table
+
+
+def render(analysis: Analysis) -> Group:
+    if not analysis.timings.steps:
+        return Group(Text("No step finished."), *_findings(analysis))
+    blamed = {rank for finding in analysis.findings for rank in finding.ranks}
+    return Group(*_summary(analysis), *_findings(analysis), Text(), time_table(analysis.timings, blamed))
+
+
+def _summary(analysis: Analysis) -> Iterator[Text]:
+    steps, ranks = analysis.timings.steps, analysis.timings.ranks
+    if len(ranks) == 1:
+        yield Text(f"Steps {steps[0]}-{steps[-1]} on one rank, which has no peer to be compared with.")
+        return
+    yield Text(
+        f"Steps {steps[0]}-{steps[-1]} on {len(ranks)} ranks took {analysis.slowdown:.2f}x "
+        "the time of evenly spread work."
+    )
+    if len(steps) <= BLOCKS:
+        yield Text(f"Too few steps to look for a slow rank: that takes {BLOCKS} after the first.")
+    elif not analysis.findings:
+        yield Text("No findings: no rank is steadily slower than its peers.", "green")
+
+
+def _findings(analysis: Analysis) -> Iterator[Text]:
+    for finding in analysis.findings:
+        yield Text()
+        yield Text.assemble((f"{one_line(finding.kind)}: ", "bold red"), one_line(finding.message))

@@ -1,0 +1,174 @@
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboardX import SummaryWriter
+from typer.testing import CliRunner
+
+from distlog.cli.main import app
+from distlog.record import files
+from distlog.record.entries import Finding, RankInfo, Start, Step
+from distlog.version import VERSION
+from tests.processes import python, run_command
+
+
+def write_run(folder, *, ranks=2, steps=61, slow=None, host="node", phases=(), entries=()):
+    """Forward takes 20 ms. The slow rank's data takes 40 ms, for which the others wait."""
+    everyone = list(range(ranks))
+    times = {
+        "data": [40_000 * (rank == slow) for rank in everyone],
+        "forward": [20_000] * ranks,
+        "wait": [1 + 40_000 * (slow not in (None, rank)) for rank in everyone],
+        **{phase: [1000] * ranks for phase in phases},
+    }
+    start_up = {"other": [9_000_000] * ranks}
+    record = [
+        Start(0.0, str(folder), ranks),
+        *(RankInfo(rank, host, 1, "cpu") for rank in everyone),
+        *(Step(step, 0.0, everyone, times=times if step else start_up) for step in range(steps)),
+        *entries,
+    ]
+    path = files.attempt_file(folder, 0)
+    path.parent.mkdir(parents=True)
+    path.write_bytes(files.SIGNATURE + files.frame(record))
+    return path
+
+
+def analyze(*arguments):
+    return CliRunner(env={"COLUMNS": "80"}).invoke(
+        app, ["analyze", *map(str, arguments)], catch_exceptions=False
+    )
+
+
+def verdict(folder):
+    return json.loads(analyze(folder, "--json").stdout, parse_constant=pytest.fail)
+
+
+def rows(text):
+    """The table's lines, split into cells."""
+    return [line.split() for line in text.split("Mean milliseconds")[1].splitlines()[1:]]
+
+
+def test_json_has_the_slowdown_and_exactly_a_findings_fields(tmp_path):
+    write_run(tmp_path, slow=1)
+    result = verdict(tmp_path)
+    assert list(result) == ["slowdown", "findings"]
+    assert result["slowdown"] == pytest.approx(60 / 40, rel=1e-3)
+    [finding] = result["findings"]
+    assert list(finding) == ["kind", "ranks", "phase", "step", "cost", "message", "evidence"]
+    assert (finding["kind"], finding["ranks"], finding["phase"]) == ("straggler", [1], "data")
+    assert finding["cost"] == pytest.approx(40 / 60, rel=1e-3)
+
+
+def test_recorded_findings_are_kept_unless_timings_can_show_them(tmp_path):
+    stale = Finding("straggler", (0,), "forward", 3, 0.1, "stale")
+    nonfinite = Finding("nonfinite", (0,), None, 7, 0.0, "NaN", {"values": [math.nan, math.inf]})
+    write_run(tmp_path, slow=1, entries=[stale, nonfinite])
+    findings = verdict(tmp_path)["findings"]
+    assert [(found["kind"], found["ranks"]) for found in findings] == [("straggler", [1]), ("nonfinite", [0])]
+    assert findings[1]["evidence"] == {"values": [None, None]}
+
+
+def test_text_has_the_verdict_and_each_ranks_time_without_start_up(tmp_path):
+    write_run(tmp_path, slow=1)
+    text = analyze(tmp_path).stdout
+    assert "1.50x" in text
+    assert re.search(r"straggler: rank 1 \(node\) spends 40 ms in data .* 67% of its time", text)
+    assert rows(text) == [
+        ["rank", "step", "data", "forward", "wait", "host"],
+        ["0", "60", "0.0", "20", "40", "node"],
+        ["1", "*", "60", "40", "20", "0.0", "node"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"), [({}, "No findings"), ({"steps": 1}, "Too few steps"), ({"ranks": 1}, "no peer")]
+)
+def test_says_why_it_names_nobody(tmp_path, shape, words):
+    write_run(tmp_path, **shape)
+    assert words in analyze(tmp_path).stdout
+    assert verdict(tmp_path) == {"slowdown": pytest.approx(1), "findings": []}
+
+
+def test_a_thousand_ranks_and_many_phases_fit_a_screen(tmp_path):
+    write_run(tmp_path, ranks=1000, slow=777, phases=[f"part{index}" for index in range(30)])
+    text = analyze(tmp_path).stdout
+    assert len(text.splitlines()) <= 24
+    table = {cells[0]: cells[1:] for cells in rows(text)}
+    assert table["777"][:3] == ["*", "90", "40"]
+    assert (table["median"][1], table["max"][1]) == ("0.0", "40")
+    assert table["rank"][-3:-1] == ["26", "more"]
+    assert table["median"][-1] == "26"
+
+
+def test_a_rank_that_never_ended_a_step_and_one_that_left_early_have_rows(tmp_path):
+    write_run(tmp_path, entries=[Step(5, 0.0, [2, 3], times={"forward": [30_000, 0]})])
+    assert [cells[:2] for cells in rows(analyze(tmp_path).stdout)[3:]] == [["2", "30"], ["3", "0.0"]]
+
+
+def test_a_job_that_hung_in_its_first_step_shows_its_finding(tmp_path):
+    write_run(tmp_path, steps=0, entries=[Finding("hang", (1,), "data", 0, 1.0, "rank 1 is in data")])
+    assert "hang: rank 1 is in data" in analyze(tmp_path).stdout
+    assert [found["kind"] for found in verdict(tmp_path)["findings"]] == ["hang"]
+
+
+def test_users_text_stays_text(tmp_path):
+    finding = Finding("nonfinite", (), None, 1, 0.0, "[/red] :smile: \x1b]0;title\x07\nhang: forged")
+    write_run(tmp_path, host="[/b]\x1b[2J", phases=["[/i]"], entries=[finding])
+    text = analyze(tmp_path).stdout
+    assert r"nonfinite: [/red] :smile: \x1b]0;title\x07\nhang: forged" in text
+    assert "[/i]" in rows(text)[0]
+    assert rows(text)[1][-1] == r"[/b]\x1b[2J"
+
+
+def test_an_ascii_terminal_gets_escapes(tmp_path):
+    write_run(tmp_path, host="né")
+    assert r"n\xe9" in python("-m", "distlog", "analyze", tmp_path, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def foreign(folder):
+    with SummaryWriter(str(folder)) as writer:
+        writer.add_scalar("loss", 1.0, 0)
+
+
+def damaged(folder):
+    path = write_run(folder)
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda folder: None, "is not a folder"),
+        (Path.touch, "is not a folder"),
+        (Path.mkdir, "holds no distlog run"),
+        (lambda folder: write_run(folder, steps=0), "no step has finished"),
+        (foreign, "distlog did not write it"),
+        (damaged, "is damaged"),
+    ],
+)
+def test_what_cannot_be_analyzed_gets_one_line(tmp_path, make, reason, flags):
+    make(tmp_path / "run")
+    result = analyze(tmp_path / "run", *flags)
+    assert (result.exit_code, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert reason in line
+    assert str(tmp_path / "run") in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [("--help", "analyze"), ("--version", VERSION), ("demo --help", "slow"), ("analyze .", "straggler")],
+)
+def test_the_command_does_not_import_torch(tmp_path, arguments, words):
+    write_run(tmp_path, slow=1)
+    command = Path(sys.executable).with_name("distlog")
+    result = run_command(command, *arguments.split(), cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert words in result.stdout
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert "torch" not in imported
