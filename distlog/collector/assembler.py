@@ -1,0 +1,49 @@
+"""Holds the parts of each step until every rank's is there."""
+
+import time
+from dataclasses import dataclass, field
+
+from distlog.record.entries import Step, merge_steps
+
+# How long a step waits for a rank that the others have left behind.
+PATIENCE_SECONDS = 20.0
+_MAX_PARTS = 200_000
+
+
+@dataclass
+class Pending:
+    step: int
+    since: float = field(default_factory=time.monotonic)
+    parts: list[Step] = field(default_factory=list)
+    _recorded: int = 0
+
+    def unrecorded(self) -> list[Step]:
+        """The parts that the record lacks, as one. The reader merges the entries of a step."""
+        fresh, self._recorded = self.parts[self._recorded :], len(self.parts)
+        return [merge_steps(fresh)] if fresh else []
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.pending: dict[int, Pending] = {}
+        self._parts = 0
+        self._released = -1
+
+    def add(self, part: Step) -> None:
+        if part.step not in self.pending:
+            self.pending[part.step] = Pending(part.step)
+        self.pending[part.step].parts.append(part)
+        self._parts += 1
+
+    def release(self, complete_below: float) -> list[Pending]:
+        """The steps that will wait no longer, in order. One that was released before comes again if it grew."""
+        steps, released = sorted(self.pending), []
+        for step in steps:
+            # Ranks that train together are never two steps apart, however long one of them evaluates.
+            overdue = step + 2 <= steps[-1] and time.monotonic() - self.pending[step].since > PATIENCE_SECONDS
+            if step >= complete_below and step > self._released and not overdue and self._parts <= _MAX_PARTS:
+                break
+            released.append(self.pending.pop(step))
+            self._parts -= len(released[-1].parts)
+            self._released = max(self._released, step)
+        return released

@@ -1,0 +1,150 @@
+"""Takes in every rank's reports, and puts out entries."""
+
+import math
+import threading
+import time
+
+from distlog.collector.assembler import Assembler, Pending
+from distlog.collector.kinds import Kinds
+from distlog.collector.lines import LineMerger
+from distlog.collector.monitor import Monitor
+from distlog.collector.outputs import Outputs
+from distlog.collector.progress import ProgressMeter
+from distlog.collector.queries import Queries
+from distlog.collector.roster import Member, Roster
+from distlog.collector.series import Series
+from distlog.record import codec
+from distlog.record.entries import Entry, Start, merge_steps
+from distlog.record.messages import Report
+from distlog.record.text import name_ranks
+from distlog.transport.threads import Deadline
+
+_decode = codec.decoder(Report)
+
+
+class Collector:
+    """Has no thread and never touches the disk. The links call it, and rank 0's own reports are its clock."""
+
+    def __init__(self, start: Start, outputs: Outputs) -> None:
+        self.training_began = False
+        self._start = start
+        self._outputs = outputs
+        self._changed = threading.Condition()
+        self._roster = Roster(start.world_size)
+        self._kinds = Kinds(outputs.complain)
+        self._assembler = Assembler()
+        self._queries = Queries(self._roster)
+        self._lines = LineMerger()
+        self._series = Series(start.every, self._kinds)
+        self._progress = ProgressMeter(start)
+        self._monitor = Monitor(self._roster)
+        self._entries: list[Entry] = [start]
+        self._shown_below = start.start_step
+
+    def serve(self, rank: int, message: bytes, hold: float) -> bytes:
+        """Take a report, if there is one, and return the answer to that rank's query, if there is one."""
+        with self._changed:
+            if message:
+                try:
+                    self._receive(rank, _decode(message))
+                except Exception as error:  # noqa: BLE001 - one bad report must end neither link nor training
+                    self._outputs.complain(f"a report from rank {rank} was dropped: {error!r}", "bad report")
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: rank in self._queries.answers, hold)
+            answer = self._queries.answers.pop(rank, None) if hold else None
+        return codec.encode(answer) if answer else b""
+
+    def disconnected(self, rank: int) -> None:
+        with self._changed:
+            member = self._roster.members.setdefault(rank, Member(self._start.start_step, 0))
+            if not member.gone:
+                member.gone = True
+                text = f"the link to rank {rank} failed at step {member.next_step}"
+                self._outputs.complain(text, f"link {rank}")
+                self._advance()
+                self._changed.notify_all()
+
+    def flush(self, grace: Deadline) -> None:
+        """Put out rank 0's finished steps, whole if the other ranks finish them within `grace`."""
+        with self._changed:
+            finished = self._roster.members[0].next_step
+            self._changed.wait_for(lambda: self._roster.complete_below >= finished, grace.left)
+            for step, pending in self._assembler.pending.items():
+                if step < finished:
+                    self._entries += pending.unrecorded()
+            self._advance()
+
+    def wait_for_others(self, patience: float, *, failing: bool) -> None:
+        """Go on collecting until all have closed, or none has done anything for `patience` seconds.
+
+        A failing rank 0 waits no longer than that in any case, as the launcher cannot react until it exits.
+        """
+        roster, began = self._roster, time.monotonic()
+        with self._changed:
+            while True:
+                quiet = time.monotonic() - (began if failing else max(began, roster.last_activity))
+                if not (roster.running and quiet < patience) and (failing or not roster.expects_more):
+                    return
+                self._advance()
+                self._changed.wait(0.1)
+
+    def finish(self) -> None:
+        with self._changed:
+            if running := self._roster.running:
+                text = f"{name_ranks(running)} had not closed when rank 0 did, and may have logged more"
+                self._outputs.complain(text, "still running")
+            self._advance(final=True)
+
+    def _receive(self, rank: int, report: Report) -> None:
+        self._roster.note(rank, report)
+        for step in report.steps:
+            self._kinds.separate(rank, step.totals)
+            self._kinds.separate(rank, step.histograms)
+            self._assembler.add(step)
+        for step_number, text in report.lines:
+            self._lines.add(rank, step_number, text)
+        for sample in report.samples:
+            self._entries += [sample, *self._series.add_sample(sample)]
+        for text in report.troubles:
+            self._outputs.complain(f"on rank {rank}, {text}", text)
+        if report.query is not None:
+            self._kinds.separate(rank, report.query.totals)
+            self._queries.add(rank, report.query)
+        if rank == 0:
+            self.training_began |= bool(report.steps or report.query or report.closing)
+            self._advance()
+
+    def _advance(self, *, final: bool = False) -> None:
+        roster = self._roster
+        self._queries.settle()
+        if (final or not roster.expects_more) and (absent := roster.absent):
+            text = f"nothing has come from {name_ranks(absent)}: does every rank call distlog.init?"
+            self._outputs.complain(text, "absent")
+        self._entries += roster.new_info(final=final)
+        self._entries += self._lines.due(everything=final)
+        for pending in self._assembler.release(math.inf if final else roster.complete_below):
+            self._put_out(pending)
+        if final:
+            self._entries += self._series.finish()
+        self._entries += self._progress.due(final=final)
+        self._entries += self._monitor.slow_ranks(final=final)
+        entries, self._entries = self._entries, []
+        self._outputs.put(entries)
+
+    def _put_out(self, pending: Pending) -> None:
+        unrecorded = pending.unrecorded()
+        is_whole = unrecorded and len(unrecorded[0].ranks) == len(pending.parts)
+        step = unrecorded[0] if is_whole else merge_steps(pending.parts)
+        self._entries += [*unrecorded, *self._monitor.nonfinite(pending.parts)]
+        if step.step >= self._shown_below:
+            self._shown_below = step.step + 1
+            self._entries += self._series.add(step)
+            self._progress.add(step)
+            self._monitor.add(step)
+        else:
+            self._entries += self._series.add_late(step)
+            self._outputs.complain(
+                f"step {step.step} came too late from {name_ranks(step.ranks)} for TensorBoard, whose points "
+                "then cover fewer ranks; distlog.read merges them all",
+                "late",
+            )

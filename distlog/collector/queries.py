@@ -1,0 +1,35 @@
+"""Answers `run.all_reduce`."""
+
+from distlog.collector.roster import Roster
+from distlog.record.messages import Answer, Query
+from distlog.record.values import merge_by_name
+from distlog.transport.threads import Deadline
+
+
+class Queries:
+    """Calls meet by step, so a rank that skips one cannot shift the later ones."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.answers: dict[int, Answer] = {}
+        self._roster = roster
+        self._meetings: dict[int, tuple[Deadline, dict[int, Query]]] = {}
+
+    def add(self, rank: int, query: Query) -> None:
+        self.answers.pop(rank, None)
+        deadline, queries = self._meetings.setdefault(query.step, (Deadline(query.timeout), {}))
+        queries[rank] = query
+        if query.timeout < deadline.left:
+            self._meetings[query.step] = Deadline(query.timeout), queries
+        if len(queries) == self._roster.world_size:
+            self.settle()
+
+    def settle(self) -> None:
+        """Give all the ranks of a meeting the same answer, once they have come or cannot come any more."""
+        for step, (deadline, queries) in list(self._meetings.items()):
+            missing = [rank for rank in range(self._roster.world_size) if rank not in queries]
+            if deadline.left and not all(self._roster.has_passed(rank, step) for rank in missing):
+                continue
+            totals = {} if missing else merge_by_name(queries[rank].totals for rank in sorted(queries))
+            values = {name: total.result for name, total in totals.items()}
+            self.answers.update({rank: Answer(query.id, values, missing) for rank, query in queries.items()})
+            del self._meetings[step]

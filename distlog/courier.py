@@ -1,0 +1,150 @@
+"""Every rank's background thread: packs what the training thread has finished, and sends it to rank 0."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
+
+from distlog.collector.outputs import warn
+from distlog.meters.step_meters import StepMeters
+from distlog.profiling.clocks import Lap
+from distlog.profiling.system import SystemSampler
+from distlog.record import codec
+from distlog.record.entries import RankInfo, Sample, Step
+from distlog.record.messages import Query, Report
+from distlog.transport.threads import Deadline, start_thread
+
+TICK_SECONDS = 0.5
+SAMPLE_SECONDS = 5.0
+# Keeps a report far below the limit on a message, and a hot loop's backlog small.
+_MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 20_000, 256
+Item = TypeVar("Item")
+
+
+class Destination(Protocol):
+    """Rank 0, as each rank sees it: `Home` on rank 0 itself, and an `Uplink` elsewhere."""
+
+    @property
+    def dir(self) -> Path: ...
+
+    def post(self, message: bytes) -> bool: ...
+
+    def fetch(self, deadline: Deadline) -> bytes: ...
+
+    def flush(self, deadline: Deadline) -> bool: ...
+
+    def close(self, patience: float, *, failing: bool) -> bool: ...
+
+
+class EndedStep(NamedTuple):
+    step: int
+    wall_time: float
+    meters: StepMeters
+    lap: Lap
+
+
+class Courier:
+    """It makes no CUDA call: all that it is given is already on the host."""
+
+    def __init__(
+        self, info: RankInfo, first_step: int, destination: Destination, activity: Callable[[], int]
+    ) -> None:
+        self.info = info
+        self.gpu_memory: dict[str, float] = {}
+        self._destination = destination
+        self._activity = activity
+        self._next_step = first_step
+        self._steps: deque[EndedStep] = deque()
+        self._lines: deque[tuple[int, str]] = deque()
+        self._samples: deque[Sample] = deque()
+        self._sent_info: RankInfo | None = None
+        self._sampler = SystemSampler()
+        self._dropped = 0
+        self._sending = threading.RLock()
+        self._wake = threading.Event()
+        self._stopped = False
+        self._warned = False
+        self._thread = start_thread("courier", self._run)
+
+    def add_step(self, step: EndedStep) -> None:
+        self._steps.append(step)
+        if len(self._steps) > 2 * _MAX_STEPS:  # the loop outruns this thread, so it takes a turn itself
+            self.send()
+
+    def add_line(self, step: int, text: str) -> None:
+        self._lines.append((step, text))
+        if len(self._lines) > 2 * _MAX_LINES:
+            self.send()
+        self._wake.set()
+
+    def send(self, query: Query | None = None, *, closing: bool = False) -> None:
+        """Post all that is waiting. This never waits for another rank or the disk."""
+        with self._sending:
+            # Steps that end meanwhile are left to the next tick.
+            last_step = self._steps[-1].step if self._steps else -1
+            report = self._report()
+            while self._next_step <= last_step or len(report.lines) == _MAX_LINES:
+                self._post(report)
+                report = self._report()
+            report.query, report.closing = query, closing
+            self._post(report)
+
+    def close(self, patience: float, *, failing: bool) -> None:
+        self._stopped = True
+        self._wake.set()
+        self._thread.join(patience)
+        self._sample()
+        self.send(closing=True)
+        if not self._destination.close(patience, failing=failing):
+            self._warn("did not get all of its values to rank 0, which has closed, died or never called init")
+
+    def _run(self) -> None:
+        sample_due = Deadline(SAMPLE_SECONDS)
+        while not self._stopped:
+            try:
+                if not sample_due.left:
+                    sample_due = Deadline(SAMPLE_SECONDS)
+                    self._sample()
+                self.send()
+            except Exception as error:  # noqa: BLE001 - the heartbeat must outlive any one report
+                self._warn(f"could not pack a report: {error!r}")
+            self._wake.wait(TICK_SECONDS)
+            self._wake.clear()
+
+    def _sample(self) -> None:
+        values = self._sampler.sample() | self.gpu_memory
+        self._samples.append(Sample(self.info.rank, self._next_step, time.time(), values))
+
+    def _report(self) -> Report:
+        steps, troubles, values = [], set(), 0
+        while self._steps and len(steps) < _MAX_STEPS and values < _MAX_VALUES:
+            step, wall_time, meters, lap = self._steps.popleft()
+            meters.add_up()
+            times = {phase: [max(1, round(seconds * 1e6))] for phase, seconds in lap.seconds.items()}
+            steps.append(Step(step, wall_time, [self.info.rank], meters.totals, meters.histograms, times))
+            troubles |= meters.troubles
+            values += len(meters.totals) + 100 * len(meters.histograms)
+            self._next_step = step + 1
+        info = None if self.info == self._sent_info else self.info
+        lines, samples = _take(self._lines, _MAX_LINES), _take(self._samples, _MAX_LINES)
+        return Report(self._next_step, self._activity(), info, steps, lines, samples, sorted(troubles))
+
+    def _post(self, report: Report) -> None:
+        if self._dropped:
+            report.troubles.append(f"{self._dropped} steps were dropped while rank 0 was not taking them")
+        if self._destination.post(codec.encode(report)):
+            self._sent_info, self._dropped = report.info or self._sent_info, 0
+        elif report.steps or report.lines:
+            self._dropped += len(report.steps)
+            self._warn("cannot reach rank 0, so its values are being dropped; training goes on")
+
+    def _warn(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"rank {self.info.rank} {text}")
+
+
+def _take(queue: deque[Item], most: int) -> list[Item]:
+    return [queue.popleft() for _ in range(min(len(queue), most))]

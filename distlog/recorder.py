@@ -1,0 +1,154 @@
+"""The training thread's side of a run: the open step, and the ended ones that the GPU has yet to reach."""
+
+import itertools
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from distlog.collector.options import Options
+from distlog.collector.outputs import warn
+from distlog.courier import SAMPLE_SECONDS, Courier, Destination, EndedStep
+from distlog.meters.calls import HistogramCall, LogCall
+from distlog.meters.step_meters import StepMeters
+from distlog.profiling import system
+from distlog.profiling.clocks import Lap
+from distlog.profiling.profiler import Profiler
+from distlog.record import codec
+from distlog.record.entries import RankInfo
+from distlog.record.messages import Answer, Query
+from distlog.record.text import name_ranks
+from distlog.record.values import Number
+from distlog.transport.store import StoreFinder
+from distlog.transport.threads import Deadline
+from distlog.transport.uplink import Uplink
+from distlog.world import World
+
+# Time for rank 0's answer to arrive after its own timeout.
+_ANSWER_SLACK_SECONDS = 3.0
+_decode_answer = codec.decoder(Answer)
+# The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
+_run_numbers = itertools.count()
+
+
+class Recorder:
+    def __init__(self, options: Options, world: World, profiler: Profiler) -> None:
+        self.world = world
+        self.step = options.start_step or 0
+        self._stage = options.stage
+        self._profiler = profiler
+        self._meters = StepMeters(world.rank)
+        self._calls = 0
+        self._in_flight: deque[EndedStep] = deque()
+        self._query_ids = itertools.count()
+        self._next_look = 0.0
+        self._lock = threading.RLock()  # for users who log from several threads, or from a signal handler
+        self.destination = _open_destination(options, world)
+        self.courier = Courier(self._info(), self.step, self.destination, self._activity)
+
+    def add(self, call: LogCall | HistogramCall) -> None:
+        with self._lock:
+            self._calls += 1
+            self._meters.add(call)
+
+    def end_step(self) -> None:
+        with self._lock:
+            now = time.time()
+            self._end(self._profiler.timeline.end_lap(), now)
+            if now >= self._next_look:
+                self._next_look = now + SAMPLE_SECONDS
+                self.look_at_device()
+            self._hand_over()
+
+    def look_at_device(self) -> None:
+        self.courier.info = self._info()
+        if (device := self._profiler.timeline.device) is not None:
+            self.courier.gpu_memory = system.gpu_memory(device)
+
+    def all_reduce(self, timeout: float) -> dict[str, Number]:
+        deadline, answer_deadline = Deadline(timeout), Deadline(timeout + _ANSWER_SLACK_SECONDS)
+        with self._lock:
+            if not _poll(lambda: self._hand_over() and self._meters.arrived(), deadline):
+                raise TimeoutError(
+                    f"all_reduce: this rank's GPU did not finish its work within {timeout:g} s"
+                )
+            self._meters.add_up()
+            query = Query(next(self._query_ids), self.step, deadline.left, dict(self._meters.totals))
+        self.courier.send(query)
+        answer = Answer(query.id, missing=[0])
+        with self._profiler.phase("wait"):
+            # An answer with another id is for a call that was given up.
+            while reply := self.destination.fetch(answer_deadline):
+                if (latest := _decode_answer(reply)).id == query.id:
+                    answer = latest
+                    break
+        if answer.missing:
+            raise TimeoutError(
+                f"{name_ranks(answer.missing)} did not come to all_reduce at step {query.step} "
+                f"(timeout={timeout:g}): every rank must call it, at the same step"
+            )
+        return dict(answer.values)
+
+    def flush(self, deadline: Deadline) -> bool:
+        with self._lock:
+            arrived = _poll(self._hand_over, deadline)
+        self.courier.send()
+        return self.destination.flush(deadline) and arrived
+
+    def close(self, patience: float, *, failing: bool) -> None:
+        with self._lock:
+            try:
+                self._meters.add_up()
+                if self._meters.totals or self._meters.histograms or not self._meters.arrived():
+                    self._end(Lap(), time.time())  # its values count, but it has no times: it never ended
+                    self.step -= 1
+                arrived = _poll(self._hand_over, Deadline(patience))
+            except RuntimeError:  # CUDA has failed, and the user's own traceback says how
+                arrived = False
+        if not arrived:
+            warn(f"rank {self.world.rank} closed before its GPU had finished, so its last steps are missing")
+        self.courier.close(patience, failing=failing)
+
+    def _end(self, lap: Lap, wall_time: float) -> None:
+        self._in_flight.append(EndedStep(self.step, wall_time, self._meters, lap))
+        self._meters = StepMeters(self.world.rank)
+        self.step += 1
+
+    def _hand_over(self) -> bool:
+        """Give the courier the steps that are wholly on the host. True if that is all of them."""
+        self._profiler.timeline.settle()
+        while (
+            self._in_flight and not self._in_flight[0].lap.unsettled and self._in_flight[0].meters.arrived()
+        ):
+            self.courier.add_step(self._in_flight.popleft())
+        return not self._in_flight
+
+    def _info(self) -> RankInfo:
+        timeline = self._profiler.timeline
+        if timeline.device is None and (gpu := system.gpu_in_use()) is not None:
+            timeline.use_gpu(gpu)
+        device, hidden_waits = str(timeline.device or "cpu"), self._profiler.watcher.hidden_waits
+        return RankInfo(self.world.rank, socket.gethostname(), os.getpid(), device, self._stage, hidden_waits)
+
+    def _activity(self) -> int:
+        return self._calls + self._profiler.timeline.changes
+
+
+def _open_destination(options: Options, world: World) -> Destination:
+    if world.rank != 0:
+        return Uplink(world.rank, StoreFinder(next(_run_numbers)))
+
+    from distlog.collector.home import Home  # only rank 0 pays for importing the writers
+
+    return Home(options, world.size, StoreFinder(next(_run_numbers)) if world.size > 1 else None)
+
+
+def _poll(done: Callable[[], bool], deadline: Deadline) -> bool:
+    """Waits for the GPU within a limit, which `synchronize` cannot."""
+    while not done():
+        if not deadline.left:
+            return False
+        time.sleep(0.001)
+    return True

@@ -1,0 +1,200 @@
+"""What a training loop calls."""
+
+import contextlib
+import io
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from distlog.collector.options import Options, seconds
+from distlog.meters import calls, histogram
+from distlog.meters.keys import Keys
+from distlog.profiling.profiler import Item, Profiler, TimedIterable
+from distlog.record.text import one_line
+from distlog.record.values import Number, Reduce
+from distlog.recorder import Recorder
+from distlog.sinks import Sink
+from distlog.transport.threads import Deadline
+from distlog.world import World, find_world
+
+MAX_LINE_LENGTH = 10_000
+_EXIT_PATIENCE_SECONDS, _FAILING_PATIENCE_SECONDS = 5.0, 1.5
+
+
+def init(
+    dir: str | os.PathLike[str],
+    *,
+    config: object = None,
+    every: int = 1,
+    start_step: int | None = None,
+    total_steps: int | None = None,
+    stage: int | str | None = None,
+    hang_after: float | None = None,
+    sinks: Iterable[Sink] = (),
+) -> "Run":
+    """Open a run. Call it on every rank, before or after `init_process_group`, or with no process group.
+
+    Args:
+        dir: The run folder, which only rank 0 writes. If it holds a run, this one goes to `dir-2`.
+        config: A mapping, namespace or dataclass of hyperparameters.
+        every: How many steps make one point.
+        start_step: Continue the run in `dir` from this step, superseding its points from there on.
+        total_steps: The step count at which training ends, for the ETA.
+        stage: A label for ranks whose work differs by design. Ranks are compared within a stage.
+        hang_after: Seconds without a finished step that count as a hang.
+        sinks: More outputs, beside TensorBoard, the text files and the console.
+    """
+    return Run(Options(dir, config, every, start_step, total_steps, stage, hang_after, sinks))
+
+
+class Run:
+    """One rank's handle on a run, made by `init`. Only the calls whose docs say so wait for anything."""
+
+    def __init__(self, options: Options) -> None:
+        self.profiler = Profiler()
+        self._options = options
+        self._keys = Keys()
+        self._pid = os.getpid()
+        self._unfinished_line = ""
+        self._closed = False
+        self._opened: Recorder | None = None
+        # A child of mp.spawn learns its rank only from `init_process_group`, so it opens on first use.
+        if find_world() is not None or multiprocessing.parent_process() is None:
+            self._recorder()
+        # Unlike atexit, this also runs in a forked multiprocessing child.
+        self._at_exit = multiprocessing.util.Finalize(
+            None, self.close, (_EXIT_PATIENCE_SECONDS,), exitpriority=0
+        )
+
+    @property
+    def dir(self) -> Path:
+        """The run folder, the same on every rank. Off rank 0, the first use waits for rank 0."""
+        return self._recorder().destination.dir
+
+    @property
+    def rank(self) -> int:
+        return self._recorder().world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._recorder().world.size
+
+    @property
+    def current_step(self) -> int:
+        return self._opened.step if self._opened else self._options.start_step or 0
+
+    @torch.compiler.disable
+    def log(self, values: Mapping[str, Any], n: Any = 1, reduce: Reduce = "mean") -> None:
+        """Add numbers or one-element tensors to this step's points. `n` is their weight in a mean."""
+        recorder = self._while_open("log")
+        call = calls.capture(values, n, reduce)
+        self._keys.claim(values, reduce)
+        recorder.add(call)
+
+    @torch.compiler.disable
+    def histogram(self, name: str, tensor: Any) -> None:
+        """Add a tensor's values to this step's histogram of that name."""
+        recorder = self._while_open("histogram")
+        call = calls.HistogramCall(name, histogram.count(name, tensor))
+        self._keys.claim([name], "histogram")
+        recorder.add(call)
+
+    @torch.compiler.disable
+    def step(self) -> None:
+        """End the step. All that every rank logged under one key during it becomes one point."""
+        self._while_open("step").end_step()
+
+    @torch.compiler.disable
+    def all_reduce(self, timeout: float = 600) -> dict[str, Number]:
+        """Wait for every rank, and return this step's values so far, the same on all of them.
+
+        Raises TimeoutError, naming the ranks that did not come.
+        """
+        return self._while_open("all_reduce").all_reduce(seconds("timeout", timeout))
+
+    @torch.compiler.disable
+    def print(
+        self,
+        *args: object,
+        sep: str | None = " ",
+        end: str | None = "\n",
+        file: TextIO | None = None,
+        flush: bool = False,
+    ) -> None:
+        """Like the built-in, but to rank 0's console and log. A line that many ranks print appears once."""
+        elsewhere = file not in (None, sys.stdout, sys.stderr)
+        if elsewhere or self._opened is None or self._closed or os.getpid() != self._pid:
+            print(*args, sep=sep, end=end, file=file, flush=flush)
+            return
+        print(*args, sep=sep, end=end, file=(text := io.StringIO()))
+        *lines, rest = (self._unfinished_line + text.getvalue()).split("\n")
+        self._unfinished_line = rest[: MAX_LINE_LENGTH + 1]
+        for line in lines:
+            cut = " [cut]" if len(line) > MAX_LINE_LENGTH else ""
+            self._opened.courier.add_line(
+                self.current_step, one_line(line[:MAX_LINE_LENGTH].rstrip("\r")) + cut
+            )
+
+    def watch(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Time forward, backward, optimizer, and waiting for other ranks."""
+        self.profiler.watch(model, optimizer)
+        if self._opened is not None:
+            self._opened.look_at_device()
+
+    def iterate(self, iterable: Iterable[Item]) -> TimedIterable[Item]:
+        """The same items, with the time spent fetching them booked as `data`."""
+        return self.profiler.iterate(iterable)
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Book the time inside a `with` block to the phase `name`."""
+        return self.profiler.phase(name)
+
+    def flush(self, timeout: float = 30) -> bool:
+        """Wait until this rank's finished steps are with rank 0, and on rank 0 until they are on disk.
+
+        Returns False if that did not happen in time.
+        """
+        deadline = Deadline(seconds("timeout", timeout))
+        return self._closed or os.getpid() != self._pid or self._recorder().flush(deadline)
+
+    def close(self, timeout: float = 10) -> None:
+        """Deliver everything, and give up on whatever makes no progress for `timeout` seconds."""
+        patience = seconds("timeout", timeout)
+        if self._closed or os.getpid() != self._pid:  # a forked child shares the parent's sockets
+            return
+        if self._unfinished_line:
+            self.print()
+        self._closed = True
+        self._at_exit.cancel()
+        self.profiler.watcher.detach()
+        failing = _is_failing()
+        self._recorder().close(
+            min(patience, _FAILING_PATIENCE_SECONDS) if failing else patience, failing=failing
+        )
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _recorder(self) -> Recorder:
+        if self._opened is None:
+            self._opened = Recorder(self._options, find_world() or World(), self.profiler)
+        return self._opened
+
+    def _while_open(self, call: str) -> Recorder:
+        if self._closed:
+            raise RuntimeError(f"{call} was called after close: open another run with distlog.init")
+        return self._opened or self._recorder()
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way up, or has just ended the script."""
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)

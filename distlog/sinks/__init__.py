@@ -1,0 +1,16 @@
+"""Where a run goes. A sink gets plain host values on rank 0, and knows of no threads or ranks."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from distlog.record.entries import Entry, Finding, Histograms, Line, Scalars, Start
+
+__all__ = ["Finding", "Histograms", "Line", "Scalars", "Sink", "Start"]
+
+
+@runtime_checkable
+class Sink(Protocol):
+    def write(self, entries: Sequence[Entry]) -> None:
+        """Take the next entries, and ignore the kinds that this sink does not know."""
+
+    def close(self) -> None: ...

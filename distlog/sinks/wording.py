@@ -1,0 +1,53 @@
+"""The lines that the console and the text log have in common."""
+
+from distlog.record.entries import STANDARD_PHASES, Entry, Finding, Line, Progress, Start
+from distlog.record.text import duration, milliseconds, name_ranks, one_line
+from distlog.record.values import Number
+
+_MAX_VALUES = 6
+_SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
+
+
+def line_for(entry: Entry) -> str | None:
+    match entry:
+        case Start():
+            ranks = "1 rank" if entry.world_size == 1 else f"{entry.world_size} ranks"
+            resumed = f", from step {entry.start_step}" if entry.start_step else ""
+            return one_line(f"distlog: logging {ranks} to {entry.dir}{resumed}")
+        case Progress():
+            return one_line(_progress(entry))
+        case Finding():
+            return one_line(f"{entry.kind}: {entry.message}")
+        case Line():
+            return one_line(f"[{name_ranks(entry.ranks)}] {entry.text}" if entry.ranks else entry.text)
+    return None
+
+
+def _progress(progress: Progress) -> str:
+    parts = [f"step {progress.steps_done}" + (f"/{progress.total_steps}" if progress.total_steps else "")]
+    values = list(progress.values.items())
+    parts += [f"{name} {_number(value)}" for name, value in values[:_MAX_VALUES]]
+    if len(values) > _MAX_VALUES:
+        parts.append(f"+{len(values) - _MAX_VALUES} more")
+    if seconds := sum(progress.phases.values()):
+        parts.append(f"{duration(seconds)}/step")
+        if set(progress.phases) != {"other"}:
+            parts.append(_phases(progress.phases, seconds))
+        if progress.total_steps and progress.total_steps > progress.steps_done:
+            parts.append(f"ETA {duration(seconds * (progress.total_steps - progress.steps_done))}")
+    return " | ".join(parts)
+
+
+def _phases(phases: dict[str, float], step_seconds: float) -> str:
+    """In the unit of the step's time, without those under 1% of it."""
+    names = [
+        name
+        for name in dict.fromkeys((*STANDARD_PHASES, *phases))
+        if phases.get(name, 0) >= step_seconds / 100
+    ]
+    number = milliseconds if step_seconds < 1 else "{:.2f}".format
+    return " ".join(f"{_SHORT.get(name, name)} {number(phases[name])}" for name in names)
+
+
+def _number(value: Number) -> str:
+    return f"{value:,}" if isinstance(value, int) and abs(value) < 1e12 else f"{value:.4g}"
