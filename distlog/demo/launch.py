@@ -23,7 +23,7 @@ def launch(options: Options) -> None:
     """This process becomes torchrun's agent, which takes the ranks with it when it is interrupted."""
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.disable(logging.ERROR)  # the agent's account of a failure buries the rank's own
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     # By path: with `-m`, a folder named distlog in the working directory would hide the package.
     script = [str(Path(__file__).with_name("train.py")), msgspec.json.encode(options).decode()]

@@ -1,6 +1,7 @@
 """One rank of the demo. torchrun starts this file, with the options as JSON."""
 
 import itertools
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -83,4 +84,5 @@ def validate(run: distlog.Run, model: ByteModel, dataset: Windows, device: torch
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # stop at once, even inside a collective
     main(msgspec.json.decode(sys.argv[1], type=Options))

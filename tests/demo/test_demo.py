@@ -1,0 +1,98 @@
+import os
+import shlex
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+import distlog
+from distlog.cli.main import app
+from distlog.demo.corpus import CONTEXT
+from distlog.demo.train import BATCH_SIZE
+from tests.processes import run_command, started
+
+DEMO = (sys.executable, "-m", "distlog", "demo")
+# A delay that stands out even on a busy machine.
+SHORT = ("--ranks=2", "--steps=45", "--delay=200")
+
+
+def stragglers(folder):
+    return [found for found in distlog.read(folder).findings if found.kind == "straggler"]
+
+
+def test_it_learns_names_the_slowed_rank_and_points_to_the_folder_that_it_used(tmp_path):
+    distlog.init(tmp_path / "my run").close()
+    output = run_command(*DEMO, *SHORT, "--dir", "my run", cwd=tmp_path).stdout
+
+    folder = tmp_path / "my run-2"
+    [finding] = stragglers(folder)
+    assert (finding.ranks, finding.phase) == ((1,), "data")
+    assert abs(finding.step - 15) <= 1
+    assert "straggler: rank 1" in output
+
+    run = distlog.read(folder)
+    loss = run.scalar("loss")
+    assert [point.step for point in loss] == list(range(45))
+    assert loss[-1].value < 0.7 * loss[0].value
+    assert run.scalar("val/loss")[-1].value < 0.7 * loss[0].value
+    assert {point.value for point in run.scalar("bytes")} == {2 * BATCH_SIZE * CONTEXT}
+
+    analyze, tensorboard = (shlex.split(line) for line in output.splitlines()[-3::2])
+    assert "straggler: rank 1" in run_command(*analyze, cwd=tmp_path).stdout
+    assert tmp_path / tensorboard[-1] == folder / "tensorboard"
+    assert "val/accuracy" in run_command(*tensorboard, "--inspect", cwd=tmp_path).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["forward", "backward", "optimizer"])
+def test_it_slows_the_rank_and_phase_that_were_asked_for(tmp_path, phase):
+    run_command(*DEMO, *SHORT, "--dir", tmp_path, "--slow-rank=0", "--slow-phase", phase)
+    assert [(found.ranks, found.phase) for found in stragglers(tmp_path)] == [((0,), phase)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--no-fault", "--ranks=1"])
+def test_it_can_run_without_a_fault(tmp_path, flag):
+    output = run_command(*DEMO, *SHORT, "--dir", tmp_path, flag).stdout
+    assert "slowed no rank" in output
+    assert [found for found in stragglers(tmp_path) if found.phase == "data"] == []
+
+
+def test_ctrl_c_leaves_nothing_running(tmp_path):
+    def as_in_a_terminal():
+        os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    arguments = ("--ranks=2", "--steps=1000000", "--dir", tmp_path)
+    with started(*DEMO, *arguments, preexec_fn=as_in_a_terminal) as demo:
+        while not (any(tmp_path.glob("record/*")) and distlog.read(tmp_path).tags):
+            assert demo.poll() is None, demo.stderr.read()
+            time.sleep(0.2)
+        ranks = psutil.Process(demo.pid).children(recursive=True)
+        os.killpg(demo.pid, signal.SIGINT)
+        demo.wait(60)
+        _, alive = psutil.wait_procs(ranks, timeout=5)
+        for process in alive:
+            process.kill()
+        assert len(ranks) >= 2
+        assert (demo.returncode, alive) == (130, [])
+        assert demo.stderr.read().endswith("distlog: the demo was interrupted\n")
+
+
+def test_a_folder_that_cannot_be_made_ends_it_without_a_traceback(tmp_path):
+    (tmp_path / "file").touch()
+    result = run_command(*DEMO, "--dir", tmp_path / "file" / "run", check=False)
+    assert result.returncode == 1
+    assert str(tmp_path / "file") in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["--ranks=2 --slow-rank=2", "--no-fault --slow-rank=0"])
+def test_flags_that_contradict_each_other_are_refused(tmp_path, flags):
+    result = CliRunner().invoke(app, ["demo", "--dir", str(tmp_path / "run"), *flags.split()])
+    assert result.exit_code == 2
+    assert "--slow-rank" in result.stderr
+    assert not (tmp_path / "run").exists()

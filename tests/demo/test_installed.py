@@ -1,0 +1,50 @@
+"""The demo as a user gets it: in a new environment with no extras, far from the checkout."""
+
+import shutil
+
+import pytest
+
+from tests.demo.test_demo import SHORT, stragglers
+from tests.processes import ROOT, python, run_command
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    """Shared, so that torch is installed once."""
+    venv = tmp_path_factory.mktemp("installed") / "venv"
+    python("-m", "venv", venv)
+    yield venv / "bin"
+    shutil.rmtree(venv)
+
+
+def wheel(source):
+    python("-m", "build", source, timeout=300)  # by way of the source distribution
+    return next(source.glob("dist/*.whl"))
+
+
+def git_url(source):
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.org")
+    run_command(*git, "init")
+    run_command(*git, "add", ".")
+    run_command(*git, "commit", "--no-gpg-sign", "--message=test")
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_the_installed_demo_names_the_slowed_rank(tmp_path, programs, package):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "distlog", source / "distlog", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": ""}}
+    pip = (programs / "python", "-m", "pip")
+    run_command(*pip, "uninstall", "--yes", "distlog", **elsewhere)
+    run_command(*pip, "install", "-c", ROOT / "constraints.txt", package(source), timeout=900, **elsewhere)
+    shutil.rmtree(source)
+
+    output = run_command(programs / "distlog", "demo", *SHORT, **elsewhere).stdout
+    assert [(found.ranks, found.phase) for found in stragglers(tmp_path / "runs/demo")] == [((1,), "data")]
+    assert "pip install tensorboard" in output
+    assert any(programs.parent.glob("lib/*/site-packages/distlog/py.typed"))

@@ -1,0 +1,35 @@
+"""The scripts that the docs tell people to run."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import distlog
+from tests.processes import ROOT, python, run_command
+
+EXAMPLE = ROOT / "examples/train.py"
+
+
+def on_two_ranks(*arguments):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return run_command(ROOT / "launch/cpu.sh", *arguments, env={"PATH": path, "RANKS": "2"})
+
+
+@pytest.mark.parametrize(("launch", "ranks"), [(python, (0,)), (on_two_ranks, (0, 1))])
+def test_the_example_learns(tmp_path, launch, ranks):
+    output = launch(EXAMPLE, "--epochs=1", "--dir", tmp_path / "my run").stdout
+    run = distlog.read(tmp_path / "my run")
+    [validation] = run.scalar("val/loss")
+    assert validation.value < 0.6 * run.scalar("loss")[0].value
+    assert output.count(f"epoch 0: validation loss {validation.value:.3f}") == 1
+    assert run.timings.ranks == ranks
+
+
+def test_the_benchmark_fails_below_the_required_ratio():
+    pytest.importorskip("torchmetrics")
+    result = python(ROOT / "benchmarks/log_cost.py", "--steps=10", "--least=1e9", check=False)
+    assert "x as long as run.log" in result.stdout
+    assert result.returncode == 1
+    assert "below the required" in result.stderr
