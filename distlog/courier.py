@@ -118,7 +118,9 @@ class Courier:
         self._samples.append(Sample(self.info.rank, self._next_step, time.time(), values))
 
     def _report(self) -> Report:
-        steps, troubles, values = [], set(), 0
+        steps: list[Step] = []
+        troubles: set[str] = set()
+        values = 0
         while self._steps and len(steps) < _MAX_STEPS and values < _MAX_VALUES:
             step, wall_time, meters, lap = self._steps.popleft()
             meters.add_up()

@@ -19,6 +19,7 @@ from distlog.record.text import one_line
 from distlog.record.values import Number, Reduce
 from distlog.recorder import Recorder
 from distlog.sinks import Sink
+from distlog.torch_internals import never_compiled
 from distlog.transport.threads import Deadline
 from distlog.world import World, find_world
 
@@ -88,7 +89,7 @@ class Run:
     def current_step(self) -> int:
         return self._opened.step if self._opened else self._options.start_step or 0
 
-    @torch.compiler.disable
+    @never_compiled
     def log(self, values: Mapping[str, Any], n: Any = 1, reduce: Reduce = "mean") -> None:
         """Add numbers or one-element tensors to this step's points. `n` is their weight in a mean."""
         recorder = self._while_open("log")
@@ -96,7 +97,7 @@ class Run:
         self._keys.claim(values, reduce)
         recorder.add(call)
 
-    @torch.compiler.disable
+    @never_compiled
     def histogram(self, name: str, tensor: Any) -> None:
         """Add a tensor's values to this step's histogram of that name."""
         recorder = self._while_open("histogram")
@@ -104,12 +105,12 @@ class Run:
         self._keys.claim([name], "histogram")
         recorder.add(call)
 
-    @torch.compiler.disable
+    @never_compiled
     def step(self) -> None:
         """End the step. All that every rank logged under one key during it becomes one point."""
         self._while_open("step").end_step()
 
-    @torch.compiler.disable
+    @never_compiled
     def all_reduce(self, timeout: float = 600) -> dict[str, Number]:
         """Wait for every rank, and return this step's values so far, the same on all of them.
 
@@ -117,7 +118,7 @@ class Run:
         """
         return self._while_open("all_reduce").all_reduce(seconds("timeout", timeout))
 
-    @torch.compiler.disable
+    @never_compiled
     def print(
         self,
         *args: object,

@@ -36,10 +36,10 @@ class Assembler:
         self._parts += 1
 
     def release(self, complete_below: float) -> list[Pending]:
-        """The steps that will wait no longer, in order. One that was released before comes again if it grew."""
+        """The steps that will wait no longer, in order. A step comes again if a part of it was late."""
         steps, released = sorted(self.pending), []
         for step in steps:
-            # Ranks that train together are never two steps apart, however long one of them evaluates.
+            # Ranks that train together are never two steps apart, however long one evaluates.
             overdue = step + 2 <= steps[-1] and time.monotonic() - self.pending[step].since > PATIENCE_SECONDS
             if step >= complete_below and step > self._released and not overdue and self._parts <= _MAX_PARTS:
                 break

@@ -41,7 +41,7 @@ class Home:
             )
         self._outputs = Outputs(record, [*sinks, *((type(sink).__name__, sink) for sink in options.sinks)])
         self._collector = Collector(start, self._outputs)
-        self._hub = stores and Hub(world_size, stores, os.fsencode(self.dir), self._collector)
+        self._hub = Hub(world_size, stores, os.fsencode(self.dir), self._collector) if stores else None
 
     def post(self, message: bytes) -> bool:
         self._collector.serve(0, message, hold=0)

@@ -13,7 +13,7 @@ class Kinds:
         self._complain = complain
         self._first: dict[str, tuple[str, int]] = {}
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._first
 
     def separate(self, rank: int, values: dict[str, Value]) -> None:

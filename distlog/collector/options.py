@@ -42,7 +42,7 @@ class Options:
 def whole_number(name: str, value: object, *, least: int) -> int:
     if not isinstance(value, numbers.Real) or value % 1 != 0 or not least <= int(float(value)) < 2**62:
         raise ValueError(f"{name} must be a whole number of {least} or more, not {value!r}")
-    return math.floor(value)
+    return int(float(value))
 
 
 def seconds(name: str, value: object) -> float:

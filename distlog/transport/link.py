@@ -72,4 +72,4 @@ class Link:
         slots[self._side, : len(content)] = np.frombuffer(content, np.uint8)
         outputs = [torch.from_numpy(slot) for slot in slots] if receiver == self._side else []
         self._group.gather(outputs, torch.from_numpy(slots[self._side].copy()), receiver, _NEVER).wait()
-        return slots[1 - self._side].tobytes()
+        return bytes(slots[1 - self._side])
