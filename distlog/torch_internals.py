@@ -4,16 +4,21 @@ import contextlib
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.parallel import DistributedDataParallel
 
+if TYPE_CHECKING:  # a torch that was built without distributed support lacks it
+    from torch._C._distributed_c10d import Store
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
+# Public, but it has no annotations.
+never_compiled: Callable[[Function], Function] = torch.compiler.disable
 
 
 def never_compiled_alone(function: Function) -> Function:
@@ -47,12 +52,12 @@ def enclosing_ddp() -> DistributedDataParallel | None:
     return wrapper
 
 
-def default_store() -> dist.Store:
-    store: dist.Store = dist.distributed_c10d._get_default_store()
+def default_store() -> "Store":
+    store: Store = dist.distributed_c10d._get_default_store()
     return store
 
 
-def gloo_pair(store: dist.Store, rank: int, address: str | None, timeout: timedelta) -> Any:
+def gloo_pair(store: "Store", rank: int, address: str | None, timeout: timedelta) -> Any:
     """A two-member gloo group that torch.distributed knows nothing about.
 
     `dist.new_group` names groups by a counter, so a call that only two ranks make would shift the names

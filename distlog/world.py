@@ -37,7 +37,10 @@ def _from_torchrun() -> World | None:
     size = _number("WORLD_SIZE") or _number("SLURM_STEP_NUM_TASKS") or rank + 1
     if rank >= size:
         raise ValueError(f"RANK is {rank}, but the job has only {size} ranks: check RANK and WORLD_SIZE")
-    local_rank = _number("LOCAL_RANK" if "LOCAL_RANK" in os.environ else "SLURM_LOCALID")
+    local_rank = _number("LOCAL_RANK")
+    # Unless the two ranks agree, Slurm's local rank is that of the task that spawned this process.
+    if local_rank is None and _number("SLURM_PROCID") == rank:
+        local_rank = _number("SLURM_LOCALID")
     return World(rank, size, local_rank, _number("LOCAL_WORLD_SIZE"))
 
 

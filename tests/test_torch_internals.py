@@ -1,0 +1,127 @@
+"""Pins the private behaviour of torch that distlog relies on, so that an upgrade fails here first."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from distlog import torch_internals
+from tests.processes import run_ranks
+
+
+def test_without_autocast_suspends_it():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with torch_internals.without_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+
+
+def test_a_function_never_compiled_alone_still_joins_its_callers_graph():
+    @torch_internals.never_compiled_alone
+    def shifted(x):
+        return x + torch.compiler.is_compiling()
+
+    @torch.compiler.disable(recursive=False)
+    def eager_caller(x):
+        return shifted(x)
+
+    assert torch.compile(lambda x: eager_caller(x), backend=CompileCounter())(torch.zeros(())) == 0
+    assert torch.compile(lambda x: shifted(x), backend=CompileCounter(), fullgraph=True)(torch.zeros(())) == 1
+
+
+def test_each_backward_pass_has_an_id_and_so_has_a_reentrant_one():
+    ids = []
+
+    def noted(x):
+        if x.requires_grad:
+            x.register_hook(lambda _: ids.append(torch_internals.current_backward_pass()))
+        return x
+
+    x = torch.ones((), requires_grad=True)
+    noted(checkpoint(lambda x: noted(x * 2), noted(x * 2), use_reentrant=True)).backward()
+    outer, inner, outer_again = ids
+    assert outer == outer_again != inner
+    assert None not in ids
+    assert torch_internals.current_backward_pass() is None
+
+
+def test_callbacks_run_after_the_last_gradient_in_the_order_queued():
+    order, x = [], torch.ones((), requires_grad=True)
+
+    def first():
+        order.append(x.grad.item())
+        torch_internals.after_backward_pass(lambda: order.append("queued by the first"))
+
+    y = x * 2
+    y.register_hook(lambda _: torch_internals.after_backward_pass(first))
+    y.register_hook(lambda _: torch_internals.after_backward_pass(lambda: order.append("second")))
+    y.backward()
+    assert order == [2, "second", "queued by the first"]
+
+
+def test_a_first_gradient_hook_keeps_the_others_in_order_and_removable():
+    order, y = [], torch.ones((), requires_grad=True) * 2
+    handles = [y.register_hook(lambda _, name=name: order.append(name)) for name in "abc"]
+    torch_internals.register_first_gradient_hook(y, lambda _: order.append("first"))
+    handles[1].remove()
+    y.backward()
+    assert order == ["first", "a", "c"]
+
+
+def find_wrapper(rank):
+    seen, ddp = [], DistributedDataParallel(torch.nn.Linear(1, 1))
+    ddp.module.register_forward_pre_hook(lambda *_: seen.append(torch_internals.enclosing_ddp()))
+    ddp(torch.ones(1))
+    ddp.module(torch.ones(1))
+    return seen == [ddp, None]
+
+
+def test_the_enclosing_ddp_is_known_only_inside_its_forward():
+    assert run_ranks(1, find_wrapper) == [True]
+
+
+def make_pair(rank):
+    store = dist.PrefixStore("pair", torch_internals.default_store())
+    return store, torch_internals.gloo_pair(store, rank, "127.0.0.1", timedelta(minutes=5))
+
+
+def use_pair(rank):
+    pair = make_pair(rank)[1] if rank < 2 else None
+    everyone, total = dist.new_group(), torch.ones(1)
+    dist.all_reduce(total, group=everyone)
+    dist.barrier()
+    dist.destroy_process_group()
+    if pair is not None:
+        pair.allreduce([total]).wait()
+    return total.item()
+
+
+def test_a_pair_leaves_the_users_groups_alone_and_outlives_them():
+    assert run_ranks(3, use_pair, env=lambda rank: {"GLOO_SOCKET_IFNAME": None} if rank == 1 else {}) == [
+        6,
+        6,
+        3,
+    ]
+
+
+def interrupt_pair(rank):
+    store, pair = make_pair(rank)
+    if rank == 0:
+        work = pair.allreduce([torch.ones(1)])  # which rank 1 never joins
+        time.sleep(0.1)
+        assert not work.is_completed()
+        torch_internals.interrupt_gloo_pair(pair)
+        with pytest.raises(RuntimeError, match="clos"):
+            work.wait(timedelta(seconds=20))
+        store.set("done", "")
+    store.wait(["done"])
+
+
+def test_an_interrupt_fails_an_operation_that_the_peer_never_joins():
+    run_ranks(2, interrupt_pair)
