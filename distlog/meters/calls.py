@@ -55,7 +55,7 @@ def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
         if type(value) is float or type(value) is int:
             numbers[name] = value
         else:
-            alike.setdefault((value.dtype, value.device, value.ndim), {})[name] = value
+            alike.setdefault((value.dtype, value.device, value.layout, value.ndim), {})[name] = value
     tensors = [(list(group), _copy(group)) for group in alike.values()]
     return LogCall(reduce, numbers, tensors, _copy({"n": n}) if isinstance(n, torch.Tensor) else n)
 

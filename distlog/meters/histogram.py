@@ -19,8 +19,9 @@ _CHUNK = 1 << 22
 
 def count(name: str, values: Any) -> HostCopy:
     """Start counting a tensor, an array or a list. `histogram_from` reads the result."""
-    tensor = _as_tensor(name, values).detach().flatten()
+    tensor = _as_tensor(name, values)
     inputs.check_readable(name, tensor)
+    tensor = tensor.detach().flatten()
     if not tensor.is_cuda:
         tensor = tensor.cpu()  # MPS has no float64
     counts = tensor.new_zeros(_NONFINITE + 1, dtype=torch.float64)

@@ -45,12 +45,15 @@ def not_a_scalar(name: str, shape: tuple[int, ...]) -> ValueError:
 
 def weight(n: Any, names: Any) -> Number | torch.Tensor:
     """`n` as a checked number. On an accelerator it stays a tensor, and is checked when it arrives."""
-    checked = scalar("n", n)
+    try:
+        checked = scalar("n", n)
+    except (TypeError, ValueError) as error:
+        raise type(error)(bad_weight(f"not one number ({type(n).__name__})", names)) from error
     if isinstance(checked, torch.Tensor):
         check_readable("n", checked)
         if not checked.is_cpu:
             return checked
-        checked = scalar("n", checked.reshape(()).tolist())
+        checked = checked.item() * 1  # a bool becomes an int
     if not 0 <= checked < math.inf:
         raise ValueError(bad_weight(checked, names))
     return checked

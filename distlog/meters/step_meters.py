@@ -7,7 +7,7 @@ from distlog.meters import inputs
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.histogram import histogram_from
 from distlog.meters.host import HostCopy
-from distlog.record.values import Histogram, Total
+from distlog.record.values import Histogram, Number, Total
 
 # Adding up is left to the background thread, unless a step has so many calls that memory would grow.
 _MAX_STAGED_CALLS = 256
@@ -41,7 +41,7 @@ class StepMeters:
                 self.histograms[name] = self.histograms[name].merge(new) if name in self.histograms else new
 
     def _add_values(self, call: LogCall) -> None:
-        n = 1
+        n: Number = 1
         if call.reduce == "mean":
             n = call.n.values[0] * 1 if isinstance(call.n, HostCopy) else call.n
             if not 0 <= n < math.inf:

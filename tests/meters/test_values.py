@@ -1,0 +1,232 @@
+import enum
+import math
+import tracemalloc
+import weakref
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from distlog.meters import keys
+from distlog.meters.calls import capture
+from distlog.meters.step_meters import StepMeters
+from tests.processes import run_ranks
+from tests.simulated_gpu import SimulatedGpu
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint32, torch.uint64]
+
+
+def results(*calls):
+    meters = StepMeters()
+    for call in calls:
+        meters.add(call)
+    meters.add_up()
+    return {name: total.result for name, total in meters.totals.items()}
+
+
+def log(n=1, reduce="mean", **values):
+    return capture(values, n, reduce)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool])
+def test_sums_are_wider_than_any_dtype(dtype):
+    total = results(*(log(reduce="sum", x=torch.ones((), dtype=dtype)) for _ in range(1000)))["x"]
+    assert (total, type(total)) == (1000, float if dtype in FLOATS else int)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(2, 2.0, Fraction(2), np.float16(2), np.longdouble(2), np.uint8(2), np.array(2), np.array([[2.0]])),
+        *(torch.tensor([[2.0]]), torch.arange(4)[2:3], torch.nn.Parameter(torch.tensor(2.0))),
+    ],
+    ids=repr,
+)
+def test_any_single_number_is_a_value_or_a_weight(value):
+    assert results(log(x=value, n=200), log(x=103, n=value)) == {"x": 3}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_values_of_one_call_do_not_round_each_other(autocast):
+    values = {
+        "count": torch.tensor(2**53 + 1),
+        "double": torch.tensor(0.1, dtype=torch.float64),
+        "half": torch.tensor(0.5, dtype=torch.float16),
+        "single": torch.tensor([1 + 2**-20]),
+        "brain": torch.tensor(3.0, dtype=torch.bfloat16),
+    }
+    with torch.autocast("cpu", enabled=autocast):
+        call = log(reduce="sum", **values)
+    assert results(call) == {name: value.item() for name, value in values.items()}
+
+
+def test_integer_sums_stay_exact_past_64_bits():
+    assert results(*[log(reduce="sum", x=torch.tensor(2**62 + 1))] * 8) == {"x": 2**65 + 8}
+
+
+@pytest.mark.parametrize(
+    ("reduce", "result"), [("mean", 4), ("sum", 11), ("min", 1), ("max", 7), ("last", 3)]
+)
+def test_only_the_mean_is_weighted(reduce, result):
+    calls = [log(n, reduce, x=x) for x, n in [(1, 1), (7, 2), (3, 3)]]
+    assert results(*calls) == {"x": result}
+
+
+def test_the_mean_of_an_empty_batch_is_left_out():
+    assert results(log(x=1.0), log(n=0, x=math.nan, y=math.nan)) == {"x": 1.0}
+
+
+def test_a_value_is_what_it_was_at_the_call():
+    tensor, array, n = torch.tensor(1.0), np.array([1.0]), torch.tensor(1)
+    call = log(n, tensor=tensor, array=array)
+    tensor += 9
+    array += 9
+    n += 9
+    assert results(call, log(tensor=3, array=3)) == {"tensor": 2, "array": 2}
+
+
+def test_no_graph_is_kept():
+    activation = torch.ones(3)
+    alive = weakref.ref(activation)
+    call = log(loss=(torch.ones(3, requires_grad=True) * activation).sum())
+    del activation
+    assert alive() is None
+    assert results(call) == {"loss": 3}
+
+
+def test_memory_is_flat_over_many_calls_in_one_step():
+    meters, weight = StepMeters(), torch.ones((), requires_grad=True)
+    tracemalloc.start()
+    try:
+        for _ in range(10_000):
+            meters.add(log(loss=weight * 2))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    meters.add_up()
+    assert meters.totals["loss"].weight == 10_000
+    assert peak < 1_000_000  # keeping every call takes five times this
+
+
+def test_an_enum_member_as_key_becomes_its_text():
+    key = enum.Enum("Key", {"LOSS": "loss"}, type=str).LOSS
+    assert [(type(name), name) for name in results(capture({key: 1}, 1, "mean"))] == [(str, "loss")]
+
+
+@pytest.mark.parametrize(
+    ("value", "cure"),
+    [
+        (torch.ones(2), "mean"),
+        (torch.ones(0), "mean"),
+        (np.ones((2, 2)), "histogram"),
+        (torch.nn.Parameter(torch.ones(2)), "mean"),
+        ("0.5", "run.print"),
+        ([1.0], "key of its own"),
+        ({"a": 1}, "key of its own"),
+        (None, "real number"),
+        (1j, "real number"),
+        (10**400, "logarithm"),
+        (torch.tensor(1j), "abs"),
+        (torch.ones((), device="meta"), "real tensor"),
+        (torch.ones(1).to_sparse(), "to_dense"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_bad_value_names_its_key_and_the_cure(value, cure):
+    with pytest.raises((TypeError, ValueError), match=f"'bad'.*{cure}"):
+        log(before=torch.ones(1), bad=value, after=torch.ones(1))
+
+
+@pytest.mark.parametrize("n", [-1, -0.5, math.nan, math.inf, torch.tensor(-1), "3", None, torch.ones(2)])
+def test_a_bad_weight_names_the_key(n):
+    with pytest.raises((TypeError, ValueError), match=r"^n .*'loss'.*number of samples"):
+        log(n, loss=1.0)
+
+
+def test_an_unknown_reduction_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"'avg' for 'loss'.*mean, sum, min, max, last"):
+        log(reduce="avg", loss=1.0)
+
+
+def test_values_must_be_a_mapping():
+    with pytest.raises(TypeError, match="takes a mapping"):
+        capture("loss", 0.5, "mean")
+
+
+@pytest.mark.parametrize("kind", ["sum", "histogram"])
+def test_a_second_reduction_is_refused_and_claims_nothing(kind):
+    claimed = keys.Keys()
+    claimed.claim(["loss"], "mean")
+    with pytest.raises(ValueError, match=f"'loss' was logged as mean, and now as {kind}"):
+        claimed.claim(["other", "loss"], kind)
+    claimed.claim(["other", "loss"], "mean")
+
+
+@pytest.mark.parametrize("name", [3, "", "x" * 501, "a\nb", "\ud800"], ids=range(5))
+def test_a_bad_key_is_refused(name):
+    with pytest.raises((TypeError, ValueError), match="key"):
+        keys.Keys().claim([name], "mean")
+
+
+def test_the_number_of_keys_is_limited():
+    claimed = keys.Keys()
+    claimed.claim([f"loss {step}" for step in range(keys.MAX_KEYS)], "mean")
+    with pytest.raises(ValueError, match="keep steps and ids out of key names"):
+        claimed.claim(["one more"], "sum")
+
+
+def log_dtensors(rank):
+    from torch.distributed.tensor import DTensor, Shard
+
+    from distlog.meters.histogram import count, histogram_from
+
+    sharded = DTensor.from_local(torch.full((2,), rank + 1.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with pytest.raises(ValueError, match=r"'loss' is a partial DTensor.*full_tensor"):
+        log(loss=sharded.sum())
+    with pytest.raises(ValueError, match="'weights' is a partial DTensor"):
+        count("weights", sharded.sum())
+    with pytest.raises(ValueError, match="'loss' is a sharded DTensor"):
+        log(loss=sharded)
+    values = results(log(whole=sharded.sum().full_tensor(), replicated=sharded.sum().sqrt().square()))
+    return values, histogram_from(count("weights", sharded).values).sum
+
+
+def test_a_dtensor_is_taken_only_where_the_local_part_means_something():
+    values = {"whole": 6, "replicated": pytest.approx(6)}
+    assert run_ranks(2, log_dtensors) == [(values, 2), (values, 4)]
+
+
+def test_gpu_values_are_added_only_once_they_have_arrived(monkeypatch):
+    gpu, meters = SimulatedGpu(monkeypatch), StepMeters()
+    loss = gpu.tensor(1.0)
+    meters.add(log(gpu.tensor(3), loss=loss))
+    loss += 4
+    meters.add(log(loss=loss))
+    gpu.run(2)  # the first value's copy and event, but not its weight's
+    meters.add_up()
+    assert not meters.arrived()
+    assert not meters.totals
+    gpu.run()
+    assert meters.arrived()
+    gpu.capturing = True  # from here on, no CUDA call is allowed
+    meters.add_up()
+    assert meters.totals["loss"].result == 2
+
+
+def test_a_bad_weight_on_the_gpu_is_reported_when_it_arrives(monkeypatch):
+    gpu, meters = SimulatedGpu(monkeypatch), StepMeters()
+    meters.add(log(gpu.tensor(-1), loss=1.0))
+    gpu.run()
+    meters.add_up()
+    assert not meters.totals
+    assert "'loss'" in meters.troubles.pop()
+
+
+def test_logging_during_a_graph_capture_raises(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    gpu.capturing = True
+    with pytest.raises(RuntimeError, match=r"'loss'.*after graph.replay"):
+        log(loss=gpu.tensor(1.0))

@@ -1,0 +1,61 @@
+"""A stand-in for CUDA whose stream runs only when the test says so, and which refuses to be waited for."""
+
+from collections import deque
+
+import torch
+
+
+class SimulatedGpu:
+    def __init__(self, monkeypatch):
+        self.capturing = False
+        self.events_made = 0
+        self.now = 0.0
+        self._stream = deque()
+        monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing=False: _Event(self))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self._stream)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
+
+    def launch(self, seconds):
+        self._stream.append(lambda: setattr(self, "now", self.now + seconds))
+
+    def run(self, operations=None):
+        for _ in range(len(self._stream) if operations is None else operations):
+            self._stream.popleft()()
+
+    def tensor(self, value):
+        stream = self._stream
+
+        class OnGpu(torch.Tensor):
+            is_cuda, is_cpu = True, False
+
+            def to(self, device, non_blocking):
+                assert non_blocking
+                source = self.as_subclass(torch.Tensor)
+                pinned = torch.full_like(source, -99)
+                stream.append(lambda: pinned.copy_(source))
+                return pinned
+
+            def tolist(self):
+                raise AssertionError("this waits for the GPU")
+
+            item = cpu = __bool__ = __float__ = tolist
+
+        return torch.tensor(value).as_subclass(OnGpu)
+
+
+class _Event:
+    def __init__(self, gpu):
+        self._gpu, self._time = gpu, None
+        gpu.events_made += 1
+
+    def record(self, stream):
+        assert not self._gpu.capturing
+        self._time = None
+        stream.append(lambda: setattr(self, "_time", self._gpu.now))
+
+    def query(self):
+        assert not self._gpu.capturing
+        return self._time is not None
+
+    def elapsed_time(self, later):
+        return (later._time - self._time) * 1e3
