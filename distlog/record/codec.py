@@ -9,20 +9,30 @@ import msgspec
 def encode(value: object) -> bytes:
     try:
         return msgspec.msgpack.encode(value)
-    except OverflowError:
-        return msgspec.msgpack.encode(_spell_out_big_integers(msgspec.to_builtins(value)))
+    except (OverflowError, UnicodeEncodeError):
+        return msgspec.msgpack.encode(_spelled_out(msgspec.to_builtins(value)))
 
 
 def decoder(expected: Any) -> Callable[[bytes], Any]:
     """A function that decodes `expected`, and raises ValueError on anything else."""
     # Lax mode reads back the integers that `encode` spelled out.
-    return msgspec.msgpack.Decoder(expected, strict=False).decode
+    lax = msgspec.msgpack.Decoder(expected, strict=False)
+
+    def decode(payload: bytes) -> Any:
+        try:
+            return lax.decode(payload)
+        except msgspec.DecodeError as error:  # which not every version derives from ValueError
+            raise ValueError(str(error)) from None
+
+    return decode
 
 
-def _spell_out_big_integers(value: Any) -> Any:
-    """MessagePack ends at 64 bits, which a count of FLOPs passes."""
+def _spelled_out(value: Any) -> Any:
+    """MessagePack ends at 64 bits, which a count of FLOPs passes, and at UTF-8, which a path need not be."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _spell_out_big_integers(item) for key, item in value.items()}
+        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_spell_out_big_integers(item) for item in value]
+        return [_spelled_out(item) for item in value]
     return str(value) if isinstance(value, int) and abs(value) >= 2**63 else value

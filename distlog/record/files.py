@@ -1,4 +1,4 @@
-"""The run record on disk: a file for each attempt, of checksummed frames. docs/run-folder.md has the format."""
+"""The run record on disk: a file of checksummed frames for each attempt. See docs/run-folder.md."""
 
 import re
 import struct
@@ -44,6 +44,9 @@ def read_entries(path: Path) -> Iterator[Stored]:
             damaged = f"{path} is damaged at byte {file.tell() - len(header)}"
             fields, check = header[: _FIELDS.size], header[_FIELDS.size :]
             if check != _CHECK.pack(zlib.crc32(fields)):
+                # After a machine's crash, a file can be longer than what had reached its disk.
+                if not (header + file.read()).strip(b"\0"):
+                    return
                 raise RecordError(f"{damaged}: the frame's header fails its checksum")
             length, checksum = _FIELDS.unpack(fields)
             payload = file.read(length)

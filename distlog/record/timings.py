@@ -33,7 +33,7 @@ class Timings:
     @property
     def wall(self) -> Floats:
         """Each step's wall time, by step and rank."""
-        return self.seconds.sum(axis=2)
+        return np.asarray(self.seconds.sum(axis=2))
 
     def __getitem__(self, rows: slice) -> "Timings":
         return replace(self, steps=self.steps[rows], seconds=self.seconds[rows])

@@ -1,0 +1,51 @@
+import pytest
+
+from distlog.record.entries import Finding, Line, Start
+from distlog.record.files import SIGNATURE, RecordError, frame, read_entries
+
+FIRST = [Start(1.0, "runs/a", 2, config={"lr": 0.1, "name": "12", "amp": True, "seed": None})]
+SECOND = [Line(2.0, "héllo", (1,)), Finding("straggler", (1,), "data", 3, 0.5, "slow", {"seconds": 0.1})]
+RECORD = SIGNATURE + frame(FIRST) + frame(SECOND)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def entries(content):
+        (tmp_path / "000000.bin").write_bytes(content)
+        return list(read_entries(tmp_path / "000000.bin"))
+
+    return entries
+
+
+def test_entries_come_back_as_written(read):
+    assert read(RECORD) == FIRST + SECOND
+
+
+def test_a_file_cut_at_any_byte_gives_its_whole_frames(read):
+    for length in range(len(RECORD)):
+        assert read(RECORD[:length]) == (FIRST if length >= len(SIGNATURE + frame(FIRST)) else [])
+
+
+def test_zeros_that_a_crash_left_at_the_end_are_ignored(read):
+    assert read(RECORD + bytes(4096)) == FIRST + SECOND
+
+
+def test_a_hole_in_the_middle_is_damage(read):
+    with pytest.raises(RecordError, match=f"damaged at byte {len(RECORD)}"):
+        read(RECORD + bytes(4096) + frame(SECOND))
+
+
+def test_a_change_to_any_byte_is_noticed(read):
+    for index in range(len(RECORD)):
+        with pytest.raises(RecordError, match=r"000000\.bin"):
+            read(RECORD[:index] + bytes([RECORD[index] ^ 0x10]) + RECORD[index + 1 :])
+
+
+def test_a_sound_frame_of_something_else_is_damage(read):
+    with pytest.raises(RecordError, match="damaged at byte"):
+        read(RECORD + frame([{"type": "unknown"}]))
+
+
+def test_a_newer_version_asks_for_an_upgrade(read):
+    with pytest.raises(RecordError, match=r"version 12.*upgrade distlog"):
+        read(b"distlog record 12\n" + frame(FIRST))
