@@ -65,7 +65,7 @@ class BackwardTimer:
         self._last_gradient[ddp] = id(parameter)
         self.begin()
 
-    @torch.compiler.disable
+    @torch_internals.never_compiled
     def _end_own_work(self, backward_pass: int) -> None:
         self._timeline.leave(backward_pass)
         if self._under_ddp:

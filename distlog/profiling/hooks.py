@@ -15,6 +15,9 @@ class Hook:
     weights. A copy of it does nothing either: an EMA copy of a model is not the model that is watched.
     """
 
+    # Without this mark, saving a tensor that has the hook warns.
+    __torch_unserializable__ = True
+
     def __init__(self, action: Callable[..., None] | None = None) -> None:
         self._action = action
 
@@ -23,7 +26,7 @@ class Hook:
         if not torch.compiler.is_compiling():
             self._act(arguments)
 
-    @torch.compiler.disable
+    @torch_internals.never_compiled
     def _act(self, arguments: tuple[Any, ...]) -> None:
         if self._action is not None:
             self._action(*arguments)

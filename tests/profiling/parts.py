@@ -1,0 +1,56 @@
+"""Models and optimizers that take a known time. Sleeps give lower bounds, which hold on a busy machine."""
+
+import time
+
+import torch
+from torch import nn
+
+PAUSE = 0.03
+
+
+class _Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.layer = layer
+        time.sleep(layer.forward_seconds)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(ctx.layer.backward_seconds)
+        return gradient, None
+
+
+class Sleep(nn.Module):
+    def __init__(self, forward=0.0, backward=0.0):
+        super().__init__()
+        self.forward_seconds, self.backward_seconds = forward, backward
+
+    def forward(self, x):
+        return _Sleep.apply(x, self)
+
+
+def network(*middle):
+    return nn.Sequential(nn.Linear(4, 4), *middle, nn.Linear(4, 4))
+
+
+def slow_batches(count, seconds=PAUSE):
+    for _ in range(count):
+        time.sleep(seconds)
+        yield torch.randn(3, 4)
+
+
+class Probe:
+    """Notes the phase that the profiler is in whenever it is called, as a hook or by hand."""
+
+    def __init__(self, profiler):
+        self.phases = []
+        self._timeline = profiler.timeline
+
+    def __call__(self, *_):
+        self.phases.append(self._timeline.phase)
+
+    def inside(self, layer):
+        layer.register_forward_pre_hook(self)
+        layer.weight.register_hook(self)
+        return self

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from distlog.profiling.profiler import Profiler
+from tests.simulated_gpu import SimulatedGpu
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return SimulatedGpu(monkeypatch)
+
+
+@pytest.fixture
+def profiler(gpu):
+    profiler = Profiler()
+    profiler.timeline.use_gpu(torch.device("cuda", 0))
+    profiler.timeline.end_lap()
+    return profiler
+
+
+def step(profiler, gpu, **kernels):
+    for phase, seconds in kernels.items():
+        with profiler.phase(phase):
+            gpu.launch(seconds)
+    return profiler.timeline.end_lap()
+
+
+def test_each_lap_gets_the_gpus_time_once_its_events_are_done(profiler, gpu):
+    first, second = step(profiler, gpu, forward=1, backward=2), step(profiler, gpu, forward=4)
+    profiler.timeline.settle()
+    assert first.unsettled
+    gpu.run(11)  # into the second step
+    profiler.timeline.settle()
+    assert (first.unsettled, first.seconds) == (0, {"forward": 1, "backward": 2, "other": 0})
+    assert second.unsettled
+    gpu.run()
+    profiler.timeline.settle()
+    assert (second.unsettled, second.seconds) == (0, {"forward": 4, "other": 0})
+
+
+def test_events_are_reused_even_if_a_step_never_ends(profiler, gpu):
+    for _ in range(3000):
+        with profiler.phase("forward"):
+            gpu.launch(1)
+        gpu.run()
+    lap = profiler.timeline.end_lap()
+    gpu.run()
+    profiler.timeline.settle()
+    assert lap.seconds["forward"] == 3000
+    assert gpu.events_made < 1500
+
+
+def test_no_event_is_touched_during_a_graph_capture(profiler, gpu):
+    gpu.capturing = True
+    with profiler.phase("captured"):
+        profiler.timeline.settle()
+    gpu.capturing = False
+    lap = step(profiler, gpu, replay=2)
+    gpu.run()
+    profiler.timeline.settle()
+    assert (lap.unsettled, lap.seconds) == (0, {"replay": 2, "other": 0})
+
+
+def test_an_event_that_overtakes_in_another_stream_books_no_time_twice(profiler, gpu):
+    lap = step(profiler, gpu, forward=5, side_stream=-3, backward=4)
+    gpu.run()
+    profiler.timeline.settle()
+    assert lap.seconds == {"forward": 5, "backward": 1, "other": 0}

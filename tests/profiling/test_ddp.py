@@ -1,0 +1,151 @@
+"""Own work against waiting, on two gloo ranks of which rank 1 is slow."""
+
+import contextlib
+import copy
+import statistics
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from distlog.profiling.profiler import Profiler
+from tests.processes import run_ranks
+from tests.profiling.parts import Sleep
+
+pytestmark = pytest.mark.timeout(300)  # one job runs every case, and compiling is slow on a busy machine
+
+DELAY = 0.12
+CASES = [
+    "data",
+    "data batch_norm",
+    "data batch_norm watch_first",
+    "data batch_norm compile_inside",
+    "forward",
+    "forward compile_outside",
+    "forward compile_inside",
+    "graph compile_outside",
+    "graph compile_outside sequential",
+    "backward",
+    "backward watch_first",
+    "backward accumulate",
+    "backward reentrant",
+    "backward find_unused",
+    "backward static_graph",
+    "backward static_graph reentrant",
+    "backward compile_outside",
+]
+
+
+class Model(nn.Module):
+    def __init__(self, sleep, options):
+        super().__init__()
+        norm = nn.BatchNorm1d(4) if "batch_norm" in options else nn.Identity()
+        self.body = nn.Sequential(nn.Linear(4, 4), sleep, norm, nn.Linear(4, 4))
+        self.unused = nn.Linear(4, 4) if "find_unused" in options else None
+        self.head = nn.Linear(4, 4)
+        self.reentrant = "reentrant" in options
+
+    def forward(self, x):
+        return self.head(checkpoint(self.body, x, use_reentrant=True) if self.reentrant else self.body(x))
+
+
+def train(rank, case, profiler, delay):
+    phase, *options = case.split()
+    torch.compiler.reset()
+    torch.manual_seed(rank)
+    sleep = Sleep(delay * (phase == "forward"), delay * (phase == "backward"))
+    sleep.forward = torch.compiler.disable(sleep.forward)
+
+    def slow_graph(graph, _inputs):
+        return lambda *inputs: time.sleep(delay) or graph(*inputs)
+
+    # A Sleep breaks the graph, so a model that is to be one graph gets its delay from the backend.
+    model = Model(nn.Identity() if phase == "graph" else sleep, options)
+    model = inner = model.body if "sequential" in options else model
+    if "compile_inside" in options:
+        model = torch.compile(model, backend="aot_eager")
+    if profiler and "watch_first" in options:
+        profiler.watch(model)
+    model = ddp = DistributedDataParallel(
+        model, find_unused_parameters="find_unused" in options, static_graph="static_graph" in options
+    )
+    if "compile_outside" in options:
+        model = torch.compile(model, backend=slow_graph if phase == "graph" else "aot_eager")
+    if profiler and "watch_first" not in options:
+        profiler.watch(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    laps = []
+    for _ in range(4):
+        with profiler.phase("data") if profiler else contextlib.nullcontext():
+            time.sleep(delay * (phase == "data"))
+        if "accumulate" in options:
+            with ddp.no_sync():
+                model(torch.randn(3, 4)).square().mean().backward()
+        model(torch.randn(3, 4, requires_grad=True)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if profiler:
+            assert profiler.timeline.phase == "other"
+            laps.append(profiler.timeline.end_lap().seconds)
+    return laps[1:], [parameter.tolist() for parameter in inner.parameters()]
+
+
+def train_all(rank):
+    return {
+        case: (*train(rank, case, Profiler(), DELAY * rank), train(rank, case, None, 0)[1]) for case in CASES
+    }
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return run_ranks(2, train_all, timeout=280)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_slow_rank_works_while_its_peer_waits(trained, case):
+    phase = case.split()[0].replace("graph", "forward")
+    waiting, slow = (results[case][0] for results in trained)
+    assert min(lap[phase] for lap in slow) >= DELAY
+    assert min(lap["wait"] for lap in slow) < DELAY / 2
+    assert statistics.median(lap["wait"] for lap in waiting) > DELAY / 2
+    assert min(sum(lap.values()) - lap["wait"] for lap in waiting) < DELAY / 2
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_watching_changes_no_bit_of_the_weights(trained, case):
+    for results in trained:
+        _, watched, plain = results[case]
+        assert watched == plain
+
+
+def copy_and_fail(rank):
+    profiler, ddp = Profiler(), DistributedDataParallel(Model(Sleep(), []))
+    profiler.watch(ddp)
+    copy.deepcopy(ddp)(torch.ones(3, 4)).sum().backward()
+    phases = set(profiler.timeline.end_lap().seconds)
+    with pytest.raises(RuntimeError, match="shapes"):
+        ddp(torch.ones(3, 5))
+    dist.barrier()
+    return phases, profiler.timeline.phase
+
+
+def test_neither_a_copy_nor_an_exception_leaves_a_trace():
+    assert run_ranks(2, copy_and_fail) == [({"other"}, "other")] * 2
+
+
+def watch_fsdp(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    profiler, model = Profiler(), fully_shard(Model(Sleep(), []))
+    profiler.watch(model)
+    model(torch.ones(3, 4)).sum().backward()
+    dist.barrier()
+    return profiler.watcher.hidden_waits, set(profiler.timeline.end_lap().seconds)
+
+
+def test_fsdp_is_timed_and_marked_as_hiding_its_waits():
+    assert run_ranks(2, watch_fsdp) == [(True, {"forward", "backward", "other"})] * 2

@@ -1,0 +1,260 @@
+import copy
+import dataclasses
+import io
+import pickle
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from distlog.profiling.profiler import MAX_PHASES, Profiler
+from tests.profiling.parts import PAUSE, Probe, Sleep, network, slow_batches
+
+X = torch.ones(3, 4)
+
+
+@pytest.fixture
+def profiler():
+    return Profiler()
+
+
+@pytest.fixture
+def model(profiler):
+    model = network()
+    profiler.watch(model)
+    return model
+
+
+@pytest.fixture
+def probe(profiler, model):
+    return Probe(profiler).inside(model[0])
+
+
+def booked(profiler):
+    assert profiler.timeline.phase == "other"
+    return profiler.timeline.end_lap().seconds
+
+
+def fail(*_):
+    raise OSError("on purpose")
+
+
+def test_phases_get_their_time_and_add_up_to_the_step(profiler):
+    model = network(Sleep(PAUSE, 2 * PAUSE))
+    optimizer = torch.optim.SGD(model.parameters())
+    profiler.watch(model, optimizer)
+    start = time.perf_counter()
+    profiler.timeline.end_lap()
+    for x in profiler.iterate(slow_batches(2)):  # two micro-batches
+        model(x).sum().backward()
+    optimizer.step(lambda: time.sleep(PAUSE))
+    time.sleep(PAUSE)
+    seconds = booked(profiler)
+    assert sum(seconds.values()) <= time.perf_counter() - start
+    pauses = {"data": 2, "forward": 2, "backward": 4, "optimizer": 1, "other": 1}
+    assert seconds.keys() == pauses.keys()
+    assert all(seconds[phase] >= count * PAUSE for phase, count in pauses.items())
+
+
+def test_a_nested_phase_is_taken_out_of_the_outer_one(profiler, monkeypatch):
+    now = time.perf_counter()
+    monkeypatch.setattr("distlog.profiling.clocks.time.perf_counter", lambda: now)
+    profiler.timeline.end_lap()
+    with profiler.phase("outer"):
+        now += 1
+        with profiler.phase("inner"):
+            now += 2
+            with profiler.phase("outer"):
+                now += 4
+            now += 8
+        now += 16
+    assert booked(profiler) == pytest.approx({"outer": 21, "inner": 10, "other": 0})
+
+
+def test_a_phase_may_span_steps(profiler):
+    with profiler.phase("epoch"):
+        profiler.timeline.end_lap()
+        assert profiler.timeline.end_lap().seconds.keys() == {"epoch"}
+    assert profiler.timeline.phase == "other"
+
+
+def test_other_threads_book_nothing(profiler, model):
+    def prefetch():
+        for x in profiler.iterate([X]):
+            with profiler.phase("augment"):
+                model(x).sum().backward()
+
+    thread = threading.Thread(target=prefetch)
+    thread.start()
+    thread.join()
+    assert model[0].weight.grad is not None
+    assert booked(profiler).keys() == {"other"}
+
+
+def test_an_evaluation_pass_belongs_to_the_phase_around_it(profiler, model, probe):
+    with torch.inference_mode():
+        model(X)
+        with profiler.phase("validation"):
+            model(X)
+    with profiler.phase("train"):
+        model(X)
+    assert probe.phases == ["forward", "validation", "forward"]
+
+
+def test_several_models_share_one_backward_pass(profiler, model, probe):
+    critic = network()
+    profiler.watch(critic)
+    profiler.watch(critic)
+    probe.inside(critic[0])
+    hidden = model(X)
+    probe()
+    critic(hidden).sum().backward()
+    probe()
+    assert probe.phases == ["forward", "other", "forward", "backward", "backward", "other"]
+
+
+def test_a_closure_is_not_the_optimizers_time(profiler, model, probe):
+    optimizer = torch.optim.SGD(model.parameters())
+    profiler.watch(model, optimizer)
+    optimizer.step(lambda: (model(X).sum().backward(), probe()))
+    assert probe.phases == ["forward", "backward", "optimizer"]
+
+
+@dataclasses.dataclass
+class Output:
+    parts: dict
+
+
+def test_backward_is_found_behind_nested_outputs(profiler):
+    model = network()
+    model.register_forward_hook(lambda _, __, y: Output({"a": [None, (y, y.detach(), "text")]}))
+    profiler.watch(model)
+    model(X).parts["a"][1][0].sum().backward()
+    assert "backward" in booked(profiler)
+
+
+def test_the_users_own_gradient_hook_on_the_output_is_backward(profiler):
+    model, probe = network(), Probe(profiler)
+    model[-1].register_forward_hook(lambda _, __, y: y.register_hook(probe) and None)
+    profiler.watch(model)
+    model(X).sum().backward()
+    assert probe.phases == ["backward"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputing_a_checkpoint_is_backward(profiler, model, probe, reentrant):
+    checkpoint(model, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
+    probe()
+    assert probe.phases == ["forward", "backward", "backward", "other"]
+
+
+def test_functional_transforms_give_the_same_gradients(profiler, model):
+    def gradients():
+        return torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(X)
+
+    watched = gradients()
+    assert profiler.timeline.phase == "other"
+    profiler.watcher.detach()
+    assert torch.equal(watched, gradients())
+
+
+def test_an_exception_ends_forward_data_and_named_phases(profiler, model):
+    model[0].register_forward_pre_hook(fail)
+    with pytest.raises(OSError, match="on purpose"), profiler.phase("train"):
+        model(X)
+    with pytest.raises(OSError, match="on purpose"):
+        next(iter(profiler.iterate(map(fail, [1]))))
+    assert booked(profiler).keys() == {"train", "forward", "data", "other"}
+
+
+def test_an_exception_in_backward_or_the_optimizer_does_not_reach_the_next_step(profiler, model):
+    optimizer = torch.optim.SGD(model.parameters())
+    profiler.watch(model, optimizer)
+    model[0].weight.register_hook(fail)
+    for call in model(X).sum().backward, lambda: optimizer.step(fail):
+        with pytest.raises(OSError, match="on purpose"):
+            call()
+        profiler.timeline.end_lap()
+        assert booked(profiler).keys() == {"other"}
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_model_works_and_is_not_timed(profiler, model, clone):
+    output = clone(model)(X)
+    output.sum().backward()
+    assert booked(profiler).keys() == {"other"}
+    assert torch.equal(output, model(X))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_can_be_saved_without_a_warning(model):
+    torch.save(model(X), io.BytesIO())
+
+
+def test_detach_leaves_the_model_untimed(profiler, model):
+    profiler.watcher.detach()
+    model(X).sum().backward()
+    assert booked(profiler).keys() == {"other"}
+
+
+def test_a_watched_model_can_be_freed(profiler):
+    model = network()
+    profiler.watch(model, torch.optim.SGD(model.parameters()))
+    model(X).sum().backward()
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_is_timed(profiler):
+    model = torch.jit.script(network())
+    profiler.watch(model)
+    model(X).sum().backward()
+    assert booked(profiler).keys() == {"forward", "backward", "other"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_watched_model_can_be_exported(model):
+    for exported in torch.jit.trace(model, X), torch.export.export(model, (X,)).module():
+        assert torch.equal(exported(X), model(X))
+
+
+def test_sync_batch_norm_means_hidden_waits(profiler, model):
+    assert not profiler.watcher.hidden_waits
+    profiler.watch(network(nn.SyncBatchNorm(4)))
+    assert profiler.watcher.hidden_waits
+
+
+def test_iterate_keeps_the_length_and_can_be_repeated(profiler):
+    batches = profiler.iterate(DataLoader("abc", batch_size=2, collate_fn="".join))
+    assert (len(batches), list(batches), list(batches)) == (2, ["ab", "c"], ["ab", "c"])
+
+
+def test_iterate_keeps_no_batch_alive(profiler):
+    batches = iter(profiler.iterate(slow_batches(2, 0)))
+    alive = weakref.ref(next(batches))
+    assert alive() is None
+
+
+@pytest.mark.parametrize("name", ["", "a\nb", "x" * 101, 3], ids=range(4))
+def test_a_bad_phase_name_raises(profiler, name):
+    with pytest.raises(ValueError, match="phase's name"):
+        profiler.phase(name)
+
+
+def test_the_number_of_phases_is_limited(profiler):
+    with pytest.raises(ValueError, match="reuse their names"):
+        [profiler.phase(f"step {step}") for step in range(MAX_PHASES)]
+
+
+def test_watch_refuses_what_it_cannot_time(profiler, model):
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        profiler.watch(model.forward)
+    with pytest.raises(TypeError, match="once for each optimizer"):
+        profiler.watch(model, [torch.optim.SGD(model.parameters())])

@@ -1,0 +1,32 @@
+import sys
+import time
+
+import psutil
+
+from distlog.profiling.system import SystemSampler
+from tests.processes import started
+
+BUSY_WORKER = "import time\nwhile time.process_time() < 0.1: pass\nprint(flush=True)\ninput()"
+
+
+def test_a_sample_sees_this_process_and_its_workers():
+    sampler = SystemSampler()
+    before, start = sampler.sample(), time.monotonic()
+    with started(sys.executable, "-c", BUSY_WORKER, stdin=-1) as worker:
+        worker.stdout.readline()
+        sample, elapsed = sampler.sample(), time.monotonic() - start
+    assert sample["workers"] == before["workers"] + 1
+    assert sample["workers_cpu_percent"] / 100 * elapsed > 0.03
+    assert sample["workers_memory_bytes"] > 1e6
+    assert sample["memory_bytes"] > 1e7
+    assert sample["cpu_percent"] > 0
+
+
+def test_what_the_system_hides_is_left_out(monkeypatch):
+    def denied():
+        raise PermissionError
+
+    sampler = SystemSampler()
+    for name in ("disk_io_counters", "net_io_counters", "virtual_memory"):
+        monkeypatch.setattr(psutil, name, denied)
+    assert sampler.sample().keys() == {"cpu_percent", "memory_bytes"}
