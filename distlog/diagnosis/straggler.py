@@ -95,16 +95,18 @@ def _block_means(values: Floats, size: int) -> Floats:
 
 def _describe(work: Work, column: int, end: int, size: int) -> _Suspect:
     blocks = _block_means(work.by_phase[end - BLOCKS * size : end], size)
-    seconds, peer_seconds = (np.nanmedian(side[:, column], axis=0) for side in (blocks, work.typical(blocks)))
-    phase = int(np.argmax(seconds - peer_seconds))
+    ours, peers = blocks[:, column], work.typical(blocks)[:, column]
+    extra_by_phase = np.nanmedian(ours - peers, axis=0)
+    phase, fault = int(extra_by_phase.argmax()), extra_by_phase.max()
     history = work.by_phase[:end, :, phase]
     extra = np.nan_to_num(history - work.typical(history))[:, column]
     # It began where the steps since then, taken together, look most like the fault. Clipping keeps an
     # earlier spike, such as a checkpoint, from passing for its beginning.
-    fault = seconds[phase] - peer_seconds[phase]
     votes = np.clip(extra, 0, fault * size) - fault / 2
     onset = end - 1 - int(np.argmax(np.cumsum(votes[::-1])))
-    return _Suspect(column, onset, end, phase, float(seconds[phase]), float(peer_seconds[phase]))
+    # A median would misstate periodic stalls, of which blocks hold different numbers.
+    seconds, peer_seconds = (float(np.sort(side[:, phase])[1:-1].mean()) for side in (ours, peers))
+    return _Suspect(column, onset, end, phase, seconds, peer_seconds)
 
 
 def _mended(work: Work, suspects: list[_Suspect]) -> Floats:

@@ -24,11 +24,12 @@ def diagnose(timings: Timings) -> list[Finding]:
 def slowdown(timings: Timings) -> float:
     """The job's time over its time with each step's work spread evenly over all ranks."""
     timings = _after_start_up(timings)
-    if not timings.steps:
+    finished = ~np.isnan(timings.wall).all(axis=1)
+    if not finished.any():
         return 1.0
-    own = views_of(timings)[0].own
+    own = views_of(timings)[0].own[finished]
     # The slowest rank's wait is communication, which evenly spread work would still pay for.
-    wall = np.fmax(lower_median(timings.wall)[:, 0], slowest(own))
+    wall = np.fmax(lower_median(timings.wall)[finished, 0], slowest(own))
     return float(wall.sum() / (wall - slowest(own) + np.nanmean(own, axis=1)).sum())
 
 

@@ -18,7 +18,7 @@ class Work:
 
     @cached_property
     def own(self) -> Floats:
-        return self.by_phase.sum(axis=2)
+        return np.asarray(self.by_phase.sum(axis=2))
 
     @cached_property
     def wall(self) -> Floats:
@@ -43,18 +43,15 @@ class Work:
 def views_of(timings: Timings) -> list[Work]:
     """The ways to read `timings` that cannot blame a waiting rank, the most telling first."""
     stages = _stages(timings)
+    certain = Work(timings, _certain_work(timings, stages), stages)
     if any(info.hidden_waits for info in timings.info.values()):
-        return [Work(timings, _certain_work(timings, stages), stages)]
-    measured = Work(timings, measured_work(timings), stages)
-    waits = timings.phase("wait")
-    if np.count_nonzero(waits > 0) > np.count_nonzero(waits == 0):
-        return [measured]
-    # Nobody timed the waiting. If it hides in the phases, all ranks look alike in the first view.
-    return [measured, Work(timings, _certain_work(timings, stages), stages)]
+        return [certain]
+    # A collective that nobody timed, such as the script's own, makes all ranks look alike in the first.
+    return [Work(timings, measured_work(timings), stages), certain]
 
 
 def measured_work(timings: Timings) -> Floats:
-    return timings.seconds * np.array([phase != "wait" for phase in timings.phases])
+    return np.asarray(timings.seconds * [phase != "wait" for phase in timings.phases])
 
 
 def lower_median(values: Floats) -> Floats:
@@ -78,18 +75,16 @@ def _stages(timings: Timings) -> list[list[int]]:
 def _certain_work(timings: Timings, stages: list[list[int]]) -> Floats:
     """Own work when any phase but `data` may include waiting.
 
-    A rank's extra time in forward or in the optimizer counts only as far as a peer spent longer in the
-    phases where it would have waited for that rank. Other extra time could be waiting, and is dropped.
+    A rank's extra time in forward counts only as far as a peer spent longer in backward, where it would have
+    waited for that rank. Other extra time could be waiting, and is dropped.
     """
     work = measured_work(timings)
     backward = timings.phase("backward") + timings.phase("wait")
-    peers_wait_in = {"forward": backward, "optimizer": backward + timings.phase("forward")}
     for stage in stages:
+        peers_waited = slowest(backward[:, stage])[:, None] - backward[:, stage]
         for index, phase in enumerate(timings.phases):
-            if phase == "data":
-                continue
-            seconds = work[:, stage, index]
-            least = np.fmin.reduce(seconds, axis=1, keepdims=True)
-            waited = peers_wait_in[phase][:, stage] if phase in peers_wait_in else np.zeros_like(seconds)
-            work[:, stage, index] = np.minimum(seconds, least + slowest(waited)[:, None] - waited)
+            if phase != "data":
+                seconds = work[:, stage, index]
+                least = np.fmin.reduce(seconds, axis=1, keepdims=True)
+                work[:, stage, index] = np.minimum(seconds, least + peers_waited * (phase == "forward"))
     return work
