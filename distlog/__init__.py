@@ -9,8 +9,11 @@ from distlog.version import VERSION as __version__  # noqa: F401
 _MODULES = {
     "classic.average_meter": ["AverageMeter"],
     "classic.log_collector": ["LogCollector"],
+    "classic.logger": ["Logger"],
     "classic.metric_tracker": ["MetricTracker"],
     "classic.statistic_meter": ["StatisticMeter"],
+    "classic.summary": ["Summary", "TrainSummary", "ValidationSummary"],
+    "classic.tbx_wrapper": ["TBXWrapper"],
     "device": ["prepare_device"],
     "meters.time_meter": ["TimeMeter"],
     "profiling.profiler": ["Profiler"],
@@ -30,8 +33,13 @@ _MODULES = {
 if TYPE_CHECKING:
     from distlog.classic.average_meter import AverageMeter as AverageMeter
     from distlog.classic.log_collector import LogCollector as LogCollector
+    from distlog.classic.logger import Logger as Logger
     from distlog.classic.metric_tracker import MetricTracker as MetricTracker
     from distlog.classic.statistic_meter import StatisticMeter as StatisticMeter
+    from distlog.classic.summary import Summary as Summary
+    from distlog.classic.summary import TrainSummary as TrainSummary
+    from distlog.classic.summary import ValidationSummary as ValidationSummary
+    from distlog.classic.tbx_wrapper import TBXWrapper as TBXWrapper
     from distlog.device import prepare_device as prepare_device
     from distlog.meters.time_meter import TimeMeter as TimeMeter
     from distlog.profiling.profiler import Profiler as Profiler

@@ -13,13 +13,14 @@ from distlog.profiling.clocks import Lap
 from distlog.profiling.system import SystemSampler
 from distlog.record import codec
 from distlog.record.entries import RankInfo, Sample, Step
-from distlog.record.messages import Query, Report
+from distlog.record.messages import Failure, Query, Report, Status
+from distlog.transport.link import MAX_MESSAGE_BYTES
 from distlog.transport.threads import Deadline, start_thread
 
 TICK_SECONDS = 0.5
 SAMPLE_SECONDS = 5.0
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
-_MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 20_000, 256
+_MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
 Item = TypeVar("Item")
 
 
@@ -49,12 +50,12 @@ class Courier:
     """It makes no CUDA call: all that it is given is already on the host."""
 
     def __init__(
-        self, info: RankInfo, first_step: int, destination: Destination, activity: Callable[[], int]
+        self, info: RankInfo, first_step: int, destination: Destination, status: Callable[[], Status]
     ) -> None:
         self.info = info
         self.gpu_memory: dict[str, float] = {}
         self._destination = destination
-        self._activity = activity
+        self._status = status
         self._next_step = first_step
         self._steps: deque[EndedStep] = deque()
         self._lines: deque[tuple[int, str]] = deque()
@@ -79,7 +80,9 @@ class Courier:
             self.send()
         self._wake.set()
 
-    def send(self, query: Query | None = None, *, closing: bool = False) -> None:
+    def send(
+        self, query: Query | None = None, *, closing: bool = False, failure: Failure | None = None
+    ) -> None:
         """Post all that is waiting. This never waits for another rank or the disk."""
         with self._sending:
             # Steps that end meanwhile are left to the next tick.
@@ -88,16 +91,19 @@ class Courier:
             while self._next_step <= last_step or len(report.lines) == _MAX_LINES:
                 self._post(report)
                 report = self._report()
-            report.query, report.closing = query, closing
+            report.query, report.closing, report.failure = query, closing, failure
             self._post(report)
 
-    def close(self, patience: float, *, failing: bool) -> None:
+    def close(self, patience: float, failure: Failure | None, *, failing: bool) -> None:
         self._stopped = True
         self._wake.set()
         self._thread.join(patience)
         self._sample()
-        self.send(closing=True)
-        if not self._destination.close(patience, failing=failing):
+        self.send(closing=True, failure=failure)
+        delivered = self._destination.close(patience, failing=failing)
+        if self._dropped and self.info.rank:
+            warn(f"rank {self.info.rank} dropped {self._dropped:,} steps in all")
+        elif not delivered:
             self._warn("did not get all of its values to rank 0, which has closed, died or never called init")
 
     def _run(self) -> None:
@@ -131,13 +137,21 @@ class Courier:
             self._next_step = step + 1
         info = None if self.info == self._sent_info else self.info
         lines, samples = _take(self._lines, _MAX_LINES), _take(self._samples, _MAX_LINES)
-        return Report(self._next_step, self._activity(), info, steps, lines, samples, sorted(troubles))
+        return Report(self._next_step, self._status(), info, steps, lines, samples, sorted(troubles))
 
     def _post(self, report: Report) -> None:
-        if self._dropped:
-            report.troubles.append(f"{self._dropped} steps were dropped while rank 0 was not taking them")
-        if self._destination.post(codec.encode(report)):
-            self._sent_info, self._dropped = report.info or self._sent_info, 0
+        if self._dropped and report.closing:
+            report.lines.append((self._next_step, f"distlog: {self._dropped:,} steps were dropped in all"))
+        if len(message := codec.encode(report)) > MAX_MESSAGE_BYTES:
+            report.troubles.append(
+                f"steps were dropped, as they pass the limit of {MAX_MESSAGE_BYTES >> 20} MiB on a "
+                "message: log fewer keys or histograms in one step"
+            )
+            self._dropped += len(report.steps)
+            report.steps, report.query = [], None
+            message = codec.encode(report)
+        if self._destination.post(message):
+            self._sent_info = report.info or self._sent_info
         elif report.steps or report.lines:
             self._dropped += len(report.steps)
             self._warn("cannot reach rank 0, so its values are being dropped; training goes on")

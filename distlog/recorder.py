@@ -13,12 +13,13 @@ from distlog.collector.outputs import warn
 from distlog.courier import SAMPLE_SECONDS, Courier, Destination, EndedStep
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.step_meters import StepMeters
-from distlog.profiling import system
+from distlog.profiling import failure, system
 from distlog.profiling.clocks import Lap
 from distlog.profiling.profiler import Profiler
+from distlog.profiling.pulse import Pulse
 from distlog.record import codec
 from distlog.record.entries import RankInfo
-from distlog.record.messages import Answer, Query
+from distlog.record.messages import Answer, Query, Status
 from distlog.record.text import name_ranks
 from distlog.record.values import Number
 from distlog.transport.store import StoreFinder
@@ -28,6 +29,7 @@ from distlog.world import World
 
 # Time for rank 0's answer to arrive after its own timeout.
 _ANSWER_SLACK_SECONDS = 3.0
+_FAILING_PATIENCE_SECONDS = 1.5
 _decode_answer = codec.decoder(Answer)
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
 _run_numbers = itertools.count()
@@ -45,18 +47,23 @@ class Recorder:
         self._query_ids = itertools.count()
         self._next_look = 0.0
         self._lock = threading.RLock()  # for users who log from several threads, or from a signal handler
+        self._pulse = Pulse(lambda: self._calls + profiler.timeline.changes)
         self.destination = _open_destination(options, world)
-        self.courier = Courier(self._info(), self.step, self.destination, self._activity)
+        self.courier = Courier(self._info(), self.step, self.destination, self._status)
 
     def add(self, call: LogCall | HistogramCall) -> None:
         with self._lock:
             self._calls += 1
             self._meters.add(call)
+            if self._in_flight:  # or a long step would keep the one before it from the disk
+                self._hand_over()
 
-    def end_step(self) -> None:
+    def end_step(self, lap: Lap) -> None:
         with self._lock:
             now = time.time()
-            self._end(self._profiler.timeline.end_lap(), now)
+            self._end(lap, now)
+            self._calls += 1
+            self._pulse.thread = threading.current_thread()
             if now >= self._next_look:
                 self._next_look = now + SAMPLE_SECONDS
                 self.look_at_device()
@@ -97,7 +104,10 @@ class Recorder:
         self.courier.send()
         return self.destination.flush(deadline) and arrived
 
-    def close(self, patience: float, *, failing: bool) -> None:
+    def close(self, patience: float, error: BaseException | None) -> None:
+        """With an `error` on its way up, leave soon: the launcher cannot react until this rank exits."""
+        if (error := failure.cause_of(error)) is not None:
+            patience = min(patience, _FAILING_PATIENCE_SECONDS)
         with self._lock:
             try:
                 self._meters.add_up()
@@ -109,7 +119,8 @@ class Recorder:
                 arrived = False
         if not arrived:
             warn(f"rank {self.world.rank} closed before its GPU had finished, so its last steps are missing")
-        self.courier.close(patience, failing=failing)
+        report = None if error is None or isinstance(error, KeyboardInterrupt) else failure.describe(error)
+        self.courier.close(patience, report, failing=error is not None)
 
     def _end(self, lap: Lap, wall_time: float) -> None:
         self._in_flight.append(EndedStep(self.step, wall_time, self._meters, lap))
@@ -132,8 +143,8 @@ class Recorder:
         device, hidden_waits = str(timeline.device or "cpu"), self._profiler.watcher.hidden_waits
         return RankInfo(self.world.rank, socket.gethostname(), os.getpid(), device, self._stage, hidden_waits)
 
-    def _activity(self) -> int:
-        return self._calls + self._profiler.timeline.changes
+    def _status(self) -> Status:
+        return Status(self.step, self._profiler.timeline.phase, *self._pulse.take())
 
 
 def _open_destination(options: Options, world: World) -> Destination:

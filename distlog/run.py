@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-import multiprocessing.util
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ from typing import Any, TextIO
 import torch
 
 from distlog.collector.options import Options, seconds
+from distlog.exiting import call_at_exit, current_error
 from distlog.meters import calls, histogram
 from distlog.meters.keys import Keys
 from distlog.profiling.profiler import Item, Profiler, TimedIterable
@@ -24,7 +25,6 @@ from distlog.transport.threads import Deadline
 from distlog.world import World, find_world
 
 MAX_LINE_LENGTH = 10_000
-_EXIT_PATIENCE_SECONDS, _FAILING_PATIENCE_SECONDS = 5.0, 1.5
 
 
 def init(
@@ -67,10 +67,7 @@ class Run:
         # A child of mp.spawn learns its rank only from `init_process_group`, so it opens on first use.
         if find_world() is not None or multiprocessing.parent_process() is None:
             self._recorder()
-        # Unlike atexit, this also runs in a forked multiprocessing child.
-        self._at_exit = multiprocessing.util.Finalize(
-            None, self.close, (_EXIT_PATIENCE_SECONDS,), exitpriority=0
-        )
+        self._cancel_exit = call_at_exit(self.close)
 
     @property
     def dir(self) -> Path:
@@ -108,7 +105,7 @@ class Run:
     @never_compiled
     def step(self) -> None:
         """End the step. All that every rank logged under one key during it becomes one point."""
-        self._while_open("step").end_step()
+        self._while_open("step").end_step(self.profiler.timeline.end_lap())
 
     @never_compiled
     def all_reduce(self, timeout: float = 600) -> dict[str, Number]:
@@ -163,7 +160,7 @@ class Run:
         deadline = Deadline(seconds("timeout", timeout))
         return self._closed or os.getpid() != self._pid or self._recorder().flush(deadline)
 
-    def close(self, timeout: float = 10) -> None:
+    def close(self, timeout: float = 5) -> None:
         """Deliver everything, and give up on whatever makes no progress for `timeout` seconds."""
         patience = seconds("timeout", timeout)
         if self._closed or os.getpid() != self._pid:  # a forked child shares the parent's sockets
@@ -171,12 +168,9 @@ class Run:
         if self._unfinished_line:
             self.print()
         self._closed = True
-        self._at_exit.cancel()
+        self._cancel_exit()
         self.profiler.watcher.detach()
-        failing = _is_failing()
-        self._recorder().close(
-            min(patience, _FAILING_PATIENCE_SECONDS) if failing else patience, failing=failing
-        )
+        self._recorder().close(patience, current_error())
 
     def __enter__(self) -> "Run":
         return self
@@ -193,9 +187,3 @@ class Run:
         if self._closed:
             raise RuntimeError(f"{call} was called after close: open another run with distlog.init")
         return self._opened or self._recorder()
-
-
-def _is_failing() -> bool:
-    """Whether an exception is on its way up, or has just ended the script."""
-    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    return error is not None and not (isinstance(error, SystemExit) and not error.code)

@@ -81,3 +81,11 @@ def interrupt_gloo_pair(group: Any) -> None:
     """
     with contextlib.suppress(RuntimeError):
         group.recv([torch.empty(1, device="cpu")], 1 - group.rank(), 0xD157).wait(timedelta(milliseconds=1))
+
+
+def collectives_issued() -> int:
+    """How many collectives this rank has started on the default group. It only reads a counter."""
+    world: Any = dist.group.WORLD if dist.is_available() else None
+    with contextlib.suppress(RuntimeError):  # a backend that does not count
+        return int(world._get_sequence_number_for_group()) if world is not None else 0
+    return 0

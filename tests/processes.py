@@ -99,7 +99,7 @@ def kill_tree(pid):
 
 @contextlib.contextmanager
 def started(*command, env=None, **options):
-    """A running command, with stdout and stderr as text pipes, that is killed with its children on the way out."""
+    """A running command, with its output in text pipes. On the way out it is killed, with its children."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
     with subprocess.Popen(
         [str(part) for part in command], env={**os.environ, **(env or {})}, **options

@@ -7,7 +7,7 @@ from distlog.record.entries import Step, merge_steps
 
 # How long a step waits for a rank that the others have left behind.
 PATIENCE_SECONDS = 20.0
-_MAX_PARTS = 200_000
+_MAX_BYTES = 32 << 20  # as sent; in memory they take about ten times that
 
 
 @dataclass
@@ -15,6 +15,7 @@ class Pending:
     step: int
     since: float = field(default_factory=time.monotonic)
     parts: list[Step] = field(default_factory=list)
+    size: int = 0
     _recorded: int = 0
 
     def unrecorded(self) -> list[Step]:
@@ -26,14 +27,15 @@ class Pending:
 class Assembler:
     def __init__(self) -> None:
         self.pending: dict[int, Pending] = {}
-        self._parts = 0
+        self._size = 0
         self._released = -1
 
-    def add(self, part: Step) -> None:
+    def add(self, part: Step, size: int) -> None:
         if part.step not in self.pending:
             self.pending[part.step] = Pending(part.step)
         self.pending[part.step].parts.append(part)
-        self._parts += 1
+        self.pending[part.step].size += size
+        self._size += size
 
     def release(self, complete_below: float) -> list[Pending]:
         """The steps that will wait no longer, in order. A step comes again if a part of it was late."""
@@ -41,9 +43,9 @@ class Assembler:
         for step in steps:
             # Ranks that train together are never two steps apart, however long one evaluates.
             overdue = step + 2 <= steps[-1] and time.monotonic() - self.pending[step].since > PATIENCE_SECONDS
-            if step >= complete_below and step > self._released and not overdue and self._parts <= _MAX_PARTS:
+            if step >= complete_below and step > self._released and not overdue and self._size <= _MAX_BYTES:
                 break
             released.append(self.pending.pop(step))
-            self._parts -= len(released[-1].parts)
+            self._size -= released[-1].size
             self._released = max(self._released, step)
         return released

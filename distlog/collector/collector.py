@@ -3,30 +3,36 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 
 from distlog.collector.assembler import Assembler, Pending
 from distlog.collector.kinds import Kinds
 from distlog.collector.lines import LineMerger
+from distlog.collector.losses import Losses
 from distlog.collector.monitor import Monitor
 from distlog.collector.outputs import Outputs
 from distlog.collector.progress import ProgressMeter
 from distlog.collector.queries import Queries
-from distlog.collector.roster import Member, Roster
+from distlog.collector.roster import Roster
 from distlog.collector.series import Series
+from distlog.collector.watchdog import Watchdog
 from distlog.record import codec
 from distlog.record.entries import Entry, Start, merge_steps
 from distlog.record.messages import Report
 from distlog.record.text import name_ranks
 from distlog.transport.threads import Deadline
 
+_MAX_QUIET_SECONDS = 30.0
 _decode = codec.decoder(Report)
 
 
 class Collector:
     """Has no thread and never touches the disk. The links call it, and rank 0's own reports are its clock."""
 
-    def __init__(self, start: Start, outputs: Outputs) -> None:
-        self.training_began = False
+    def __init__(
+        self, start: Start, outputs: Outputs, hang_after: float | None, heartbeat: Callable[[], None]
+    ) -> None:
+        self._heartbeat = heartbeat
         self._start = start
         self._outputs = outputs
         self._changed = threading.Condition()
@@ -38,15 +44,21 @@ class Collector:
         self._series = Series(start.every, self._kinds)
         self._progress = ProgressMeter(start)
         self._monitor = Monitor(self._roster)
+        self._watchdog = Watchdog(self._roster, start, hang_after)
+        self._losses = Losses(self._roster, start.start_step, hang_after)
         self._entries: list[Entry] = [start]
         self._shown_below = start.start_step
+
+    @property
+    def training_began(self) -> bool:
+        return self._roster.training_began
 
     def serve(self, rank: int, message: bytes, hold: float) -> bytes:
         """Take a report, if there is one, and return the answer to that rank's query, if there is one."""
         with self._changed:
             if message:
                 try:
-                    self._receive(rank, _decode(message))
+                    self._receive(rank, _decode(message), len(message))
                 except Exception as error:  # noqa: BLE001 - one bad report must end neither link nor training
                     self._outputs.complain(f"a report from rank {rank} was dropped: {error!r}", "bad report")
                 self._changed.notify_all()
@@ -56,11 +68,8 @@ class Collector:
 
     def disconnected(self, rank: int) -> None:
         with self._changed:
-            member = self._roster.members.setdefault(rank, Member(self._start.start_step, 0))
-            if not member.gone:
-                member.gone = True
-                text = f"the link to rank {rank} failed at step {member.next_step}"
-                self._outputs.complain(text, f"link {rank}")
+            if lost := list(self._losses.disconnected(rank)):
+                self._outputs.put(lost)  # first, since the launcher is about to end this rank too
                 self._advance()
                 self._changed.notify_all()
 
@@ -82,8 +91,14 @@ class Collector:
         roster, began = self._roster, time.monotonic()
         with self._changed:
             while True:
-                quiet = time.monotonic() - (began if failing else max(began, roster.last_activity))
-                if not (roster.running and quiet < patience) and (failing or not roster.expects_more):
+                # A rank that has steps left may show nothing between two of them.
+                limit = (
+                    patience
+                    if failing
+                    else max(patience, min(2 * self._watchdog.longest_step, _MAX_QUIET_SECONDS))
+                )
+                quiet = time.monotonic() - (began if failing else max(began, roster.last_progress))
+                if not (roster.running and quiet < limit) and (failing or not roster.expects_more):
                     return
                 self._advance()
                 self._changed.wait(0.1)
@@ -95,12 +110,14 @@ class Collector:
                 self._outputs.complain(text, "still running")
             self._advance(final=True)
 
-    def _receive(self, rank: int, report: Report) -> None:
+    def _receive(self, rank: int, report: Report, size: int) -> None:
+        if any(step.ranks != [rank] for step in report.steps):
+            raise ValueError("it speaks for another rank")
         self._roster.note(rank, report)
         for step in report.steps:
             self._kinds.separate(rank, step.totals)
             self._kinds.separate(rank, step.histograms)
-            self._assembler.add(step)
+            self._assembler.add(step, size // len(report.steps))
         for step_number, text in report.lines:
             self._lines.add(rank, step_number, text)
         for sample in report.samples:
@@ -110,8 +127,9 @@ class Collector:
         if report.query is not None:
             self._kinds.separate(rank, report.query.totals)
             self._queries.add(rank, report.query)
-        if rank == 0:
-            self.training_began |= bool(report.steps or report.query or report.closing)
+        if report.failure is not None:
+            self._entries += self._losses.raised(rank, report.failure)
+        if rank == 0 or report.failure is not None:
             self._advance()
 
     def _advance(self, *, final: bool = False) -> None:
@@ -128,6 +146,9 @@ class Collector:
             self._entries += self._series.finish()
         self._entries += self._progress.due(final=final)
         self._entries += self._monitor.slow_ranks(final=final)
+        if not final:
+            self._entries += [*self._losses.check(), *self._watchdog.check()]
+            self._heartbeat()
         entries, self._entries = self._entries, []
         self._outputs.put(entries)
 
@@ -141,6 +162,7 @@ class Collector:
             self._entries += self._series.add(step)
             self._progress.add(step)
             self._monitor.add(step)
+            self._watchdog.add(step)
         else:
             self._entries += self._series.add_late(step)
             self._outputs.complain(

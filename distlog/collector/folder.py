@@ -1,28 +1,58 @@
 """Decides which folder a run goes to."""
 
-import itertools
+import os
+import time
 from pathlib import Path
 
 from distlog.record import files
+from distlog.sinks.record import END_FRAME
 
 _CONTENTS = ("record", "tensorboard", "meta.txt", "train.log")
+# A running job adds to its record at least this often.
+HEARTBEAT_SECONDS = 1.0
+_WATCH_SECONDS = 2.5
 
 
 def claim(wanted: Path, *, resume: bool) -> Path:
-    """Create a record file in `wanted`, or in `wanted-2`, `-3`, ... if a fresh run finds that one taken.
+    """Create the record file of a new attempt in `wanted`, or if that is taken, in `wanted-2`, `-3`, ...
 
     Creating is atomic, also on NFS, so jobs that start together get one each without a lock.
     """
-    for number in itertools.count(1):
-        folder = wanted if resume or number == 1 else wanted.with_name(f"{wanted.name}-{number}")
-        if not resume and any((folder / name).exists() for name in _CONTENTS):
-            continue
-        earlier = files.attempt_files(folder) if resume else []
-        path = files.attempt_file(folder, int(earlier[-1].stem) + 1 if earlier else 1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:
-            continue
+    earlier = files.attempt_files(wanted)
+    path = files.attempt_file(wanted, int(earlier[-1].stem) + 1 if earlier else 1)
+    if resume and not (earlier and _is_running(earlier[-1])) and _create(path):
         return path
-    raise AssertionError("unreachable")
+    folder, number = wanted, 1
+    while any((folder / name).exists() for name in _CONTENTS) or not _create(files.attempt_file(folder, 1)):
+        number += 1
+        folder = wanted.with_name(f"{wanted.name}-{number}")
+    return files.attempt_file(folder, 1)
+
+
+def _create(path: Path) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _is_running(record: Path) -> bool:
+    """A record without an end belongs to a job that runs or was killed. Only watching it tells which."""
+    size, ended = _look(record)
+    age = time.time() - record.stat().st_mtime
+    deadline = time.monotonic() + _WATCH_SECONDS - max(age, 0)
+    while not ended and time.monotonic() < deadline:
+        time.sleep(0.1)
+        new_size, ended = _look(record)
+        if new_size != size:
+            return True
+    return False
+
+
+def _look(record: Path) -> tuple[int, bool]:
+    with record.open("rb") as file:  # NFS would answer a bare stat from its cache
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - len(END_FRAME)))
+        return size, file.read() == END_FRAME

@@ -2,15 +2,16 @@
 
 import os
 import time
-from pathlib import Path
+
+from msgspec import structs
 
 from distlog.collector import folder, setup
 from distlog.collector.collector import Collector
 from distlog.collector.options import Options
 from distlog.collector.outputs import Outputs, warn
-from distlog.record.entries import Start
+from distlog.record import codec
+from distlog.record.entries import RawEvent, Shown, Start, Stored, Worded
 from distlog.record.text import one_line
-from distlog.sinks import Sink
 from distlog.sinks.console import ConsoleSink
 from distlog.sinks.record import RecordSink
 from distlog.sinks.tensorboard import TensorBoardSink
@@ -27,20 +28,32 @@ class Home:
     """To rank 0's courier it looks like any other rank's `Uplink`."""
 
     def __init__(self, options: Options, world_size: int, stores: StoreFinder | None) -> None:
+        start = _start(options, world_size)  # slow, so it comes before the folder is claimed
         try:
             record_file = folder.claim(options.dir, resume=options.start_step is not None)
             self.dir = record_file.parent.parent
-            start = _start(options, self.dir, world_size)
-            record, sinks = RecordSink(record_file, start), _standard_sinks(self.dir, record_file.stem)
+            start = structs.replace(start, dir=one_line(str(self.dir)))
+            record = RecordSink(self.dir, record_file, start)
+            events = TensorBoardSink(self.dir, self.dir / "tensorboard", record_file.stem)
+            texts = {"meta.txt": meta_lines, "train.log": log_lines} if options.standard_text else {}
+            text_sinks = {name: TextSink(self.dir, self.dir / name, lines) for name, lines in texts.items()}
         except OSError as error:
             raise type(error)(f"cannot write the run folder {options.dir}: {error}") from error
-        if self.dir != options.dir:
-            warn(
-                f"{options.dir} already holds a run, so this one goes to {self.dir}; "
-                "to continue a run, pass start_step"
-            )
-        self._outputs = Outputs(record, [*sinks, *((type(sink).__name__, sink) for sink in options.sinks)])
-        self._collector = Collector(start, self._outputs)
+        if self.dir != options.dir and options.standard_text:
+            taken = "holds a run" if options.start_step is None else "is in use by a running job"
+            warn(f"{options.dir} already {taken}, so this one goes to {self.dir}")
+
+        self.outputs = Outputs()
+        self._record = self.outputs.add("the run record", record, kinds=Stored, on_disk=True)
+        self.outputs.add("the TensorBoard file", events, kinds=Shown | RawEvent, on_disk=True)
+        for name, text_sink in text_sinks.items():
+            self.outputs.add(name, text_sink, kinds=Worded, on_disk=True)
+        if options.standard_text:
+            self.outputs.add("the console", ConsoleSink(), kinds=Worded)
+        for sink in options.sinks:
+            self.outputs.add(f"the sink {type(sink).__name__}", sink)
+        self._next_heartbeat = Deadline(0)
+        self._collector = Collector(start, self.outputs, options.hang_after, self._heartbeat)
         self._hub = Hub(world_size, stores, os.fsencode(self.dir), self._collector) if stores else None
 
     def post(self, message: bytes) -> bool:
@@ -52,21 +65,26 @@ class Home:
 
     def flush(self, deadline: Deadline) -> bool:
         self._collector.flush(Deadline(min(_FLUSH_GRACE_SECONDS, deadline.left / 2)))
-        return self._outputs.flush(deadline)
+        return self.outputs.flush(deadline)
 
     def close(self, patience: float, *, failing: bool) -> bool:
         self._collector.wait_for_others(patience, failing=failing)
         if self._hub is not None:
             self._hub.close()
         self._collector.finish()
-        self._outputs.close(patience)
+        self.outputs.close(patience)
         return True
 
+    def _heartbeat(self) -> None:
+        if not self._next_heartbeat.left and not self._record.backlog:
+            self._next_heartbeat = Deadline(folder.HEARTBEAT_SECONDS * 0.9)
+            self._record.put(codec.encode([]), 0)
 
-def _start(options: Options, dir: Path, world_size: int) -> Start:
+
+def _start(options: Options, world_size: int) -> Start:
     return Start(
         time.time(),
-        one_line(str(dir)),
+        "",
         world_size,
         options.start_step or 0,
         options.every,
@@ -75,12 +93,3 @@ def _start(options: Options, dir: Path, world_size: int) -> Start:
         setup.describe_setup(),
         setup.allowed_environment(),
     )
-
-
-def _standard_sinks(dir: Path, attempt: str) -> list[tuple[str, Sink]]:
-    return [
-        ("TensorBoard", TensorBoardSink(dir / "tensorboard", attempt)),
-        ("meta.txt", TextSink(dir / "meta.txt", meta_lines)),
-        ("train.log", TextSink(dir / "train.log", log_lines)),
-        ("the console", ConsoleSink()),
-    ]

@@ -19,9 +19,9 @@ class LineMerger:
         self._shown: OrderedDict[tuple[int, int, int], None] = OrderedDict()
 
     def add(self, rank: int, step: int, text: str) -> None:
-        if rank not in self._repeats or self._repeats[rank][0] != step:
-            self._repeats[rank] = step, Counter()
-        repeats = self._repeats[rank][1]
+        counted_step, repeats = self._repeats.get(rank, (None, Counter()))
+        if counted_step != step or len(repeats) > 2 * _REMEMBERED_LINES:
+            self._repeats[rank] = step, (repeats := Counter())
         repeats[hash(text)] += 1
         key = (step, hash(text), repeats[hash(text)])
         if key not in self._shown:

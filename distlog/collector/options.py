@@ -12,6 +12,9 @@ from distlog.sinks import Sink
 
 
 class Options:
+    # The classic Logger has text files of its own.
+    standard_text = True
+
     def __init__(
         self,
         dir: str | os.PathLike[str],
@@ -32,7 +35,7 @@ class Options:
         self.start_step = None if start_step is None else whole_number("start_step", start_step, least=0)
         self.total_steps = None if total_steps is None else whole_number("total_steps", total_steps, least=0)
         self.stage = None if stage is None else one_line(str(stage))
-        self.hang_after = None if hang_after is None else seconds("hang_after", hang_after)
+        self.hang_after = None if hang_after is None else seconds("hang_after", hang_after, endless=True)
         self.sinks = list(sinks) if isinstance(sinks, Iterable) else [sinks]
         for sink in self.sinks:
             if not isinstance(sink, Sink) or isinstance(sink, type):
@@ -45,7 +48,9 @@ def whole_number(name: str, value: object, *, least: int) -> int:
     return int(float(value))
 
 
-def seconds(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+def seconds(name: str, value: object, *, endless: bool = False) -> float:
+    if not isinstance(value, numbers.Real) or not (
+        0 <= float(value) < math.inf or (endless and value == math.inf)
+    ):
         raise ValueError(f"{name} must be a finite number of seconds, 0 or more, not {value!r}")
     return float(value)

@@ -5,16 +5,20 @@ import time
 from dataclasses import dataclass
 
 from distlog.record.entries import RankInfo
-from distlog.record.messages import Report
+from distlog.record.messages import Report, Status
 from distlog.transport.threads import Deadline
 from distlog.transport.uplink import JOIN_SECONDS
+
+# Rank 0 looks far more often than this. A longer gap means that it was stopped itself.
+_BLACKOUT_SECONDS = 2.5
 
 
 @dataclass
 class Member:
     next_step: int
-    activity: int
-    gone: bool = False  # it has closed, or its link has failed
+    status: Status
+    heard: float
+    fate: str | None = None  # how it left
 
 
 class Roster:
@@ -22,17 +26,32 @@ class Roster:
         self.world_size = world_size
         self.members: dict[int, Member] = {}
         self.info: dict[int, RankInfo] = {}
-        self.join_deadline = Deadline(JOIN_SECONDS)
-        self.last_activity = time.monotonic()
+        self.last_progress = self._looked = time.monotonic()
+        self._join_deadline: Deadline | None = None
         self._unlisted: list[RankInfo] = []
 
     def note(self, rank: int, report: Report) -> None:
-        if rank not in self.members or report.activity != self.members[rank].activity or report.steps:
-            self.last_activity = time.monotonic()
-        self.members[rank] = Member(report.next_step, report.activity, report.closing)
+        now, known = self.now(), self.members.get(rank)
+        if known is None or report.status.progress != known.status.progress:
+            self.last_progress = now
+        fate = f"closed at step {report.status.step}" if report.closing else known.fate if known else None
+        self.members[rank] = Member(report.next_step, report.status, now, fate)
         if report.info is not None:
             self.info[rank] = report.info
             self._unlisted.append(report.info)
+        # Until then the missing ranks may well be loading, with the others waiting in init_process_group.
+        if self._join_deadline is None and (report.steps or report.query or report.closing):
+            self._join_deadline = Deadline(JOIN_SECONDS)
+
+    def now(self) -> float:
+        """The time. What passed while rank 0 was stopped, or held the GIL, counts against nobody."""
+        now = time.monotonic()
+        if (gap := now - self._looked) > _BLACKOUT_SECONDS:
+            self.last_progress += gap
+            for member in self.members.values():
+                member.heard += gap
+        self._looked = now
+        return now
 
     def new_info(self, *, final: bool) -> list[RankInfo]:
         """Held back until every rank has come, so that they are listed in order."""
@@ -42,16 +61,22 @@ class Roster:
         return [latest[rank] for rank in sorted(latest)]
 
     @property
+    def training_began(self) -> bool:
+        return self._join_deadline is not None
+
+    @property
     def absent(self) -> list[int]:
         return [rank for rank in range(self.world_size) if rank not in self.members]
 
     @property
     def expects_more(self) -> bool:
-        return len(self.members) < self.world_size and self.join_deadline.left > 0
+        return len(self.members) < self.world_size and (
+            self._join_deadline is None or self._join_deadline.left > 0
+        )
 
     @property
     def running(self) -> list[int]:
-        return [rank for rank, member in self.members.items() if not member.gone]
+        return [rank for rank, member in self.members.items() if member.fate is None]
 
     @property
     def complete_below(self) -> float:
@@ -61,4 +86,5 @@ class Roster:
         return min((self.members[rank].next_step for rank in self.running), default=math.inf)
 
     def has_passed(self, rank: int, step: int) -> bool:
-        return rank in self.members and (self.members[rank].gone or self.members[rank].next_step > step)
+        member = self.members.get(rank)
+        return member is not None and (member.fate is not None or member.next_step > step)

@@ -1,14 +1,18 @@
 """The calls that say which phase a rank is in."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from distlog.meters.time_meter import TimeMeter, TimeState
+from distlog.profiling.stopwatch import Stopwatch
 from distlog.profiling.timeline import Timeline
 from distlog.profiling.watcher import Watcher
 from distlog.record.entries import STANDARD_PHASES
+from distlog.transport.collective import Group, gather_states
 
 MAX_PHASES = 200
 MAX_PHASE_LENGTH = 100
@@ -16,9 +20,13 @@ Item = TypeVar("Item")
 
 
 class Profiler:
-    """Splits this rank's time into phases. Time that no phase claims is `other`."""
+    """Splits this rank's time into phases. Time that no phase claims is `other`.
 
-    def __init__(self) -> None:
+    `run.profiler` is one. One of your own keeps, in `meters`, the last `k` rounds of `tic` and `toc`.
+    """
+
+    def __init__(self, k: int = 10) -> None:
+        self._stopwatch = Stopwatch(k)
         self.timeline = Timeline()
         self.watcher = Watcher(self.timeline)
         self._phases = {name: _Phase(self.timeline, name) for name in STANDARD_PHASES}
@@ -48,6 +56,57 @@ class Profiler:
         if torch.compiler.is_compiling():  # timing part of a graph would break it
             return contextlib.nullcontext()
         return self._phases.get(name) or self._new_phase(name)
+
+    @property
+    def k(self) -> int:
+        return self._stopwatch.k
+
+    @property
+    def meters(self) -> OrderedDict[str, TimeMeter]:
+        """Each name's total time in each of the last `k` rounds."""
+        return self._stopwatch.meters
+
+    @property
+    def times(self) -> OrderedDict[str, list[float]]:
+        """The seconds of each `toc` in this round, by name."""
+        return self._stopwatch.times
+
+    def tic(self) -> None:
+        """Set the mark."""
+        self._stopwatch.tic()
+        self.timeline.claim("other")
+
+    def toc(self, name: str) -> None:
+        """Book the time since the mark to `name`, and set the mark."""
+        self.phase(name)  # checks the name
+        self._stopwatch.toc(name)
+        self.timeline.claim(str.__str__(name))
+
+    def start(self) -> None:
+        """Begin a round, dropping one that was not ended."""
+        self._stopwatch.start()
+        self.timeline.claim("other")
+
+    def end(self) -> None:
+        """Add this round to `meters`, and begin the next."""
+        self._stopwatch.end()
+        self.timeline.claim("other")
+
+    def __str__(self) -> str:
+        return "  ".join(f"{name}: {meter}" for name, meter in self.meters.items())
+
+    def tb_log(self, tb_logger: Any, prefix: str = "", step: int | None = None) -> None:
+        for name, meter in self.meters.items():
+            meter.tb_log(tb_logger, prefix + name, step=step)
+
+    def all_reduce(self, group: Group = None) -> "Profiler":
+        """Wait for every rank of `group`, and return a new profiler whose meters hold the times of all."""
+        states = {name: meter.state() for name, meter in self.meters.items()}
+        by_rank = gather_states("Profiler", states, dict[str, TimeState], group)
+        merged = Profiler(self.k)
+        for name in dict.fromkeys(name for states in by_rank for name in states):
+            merged.meters[name] = TimeMeter.merged([states[name] for states in by_rank if name in states])
+        return merged
 
     def _new_phase(self, name: str) -> "_Phase":
         if not (isinstance(name, str) and 0 < len(name) <= MAX_PHASE_LENGTH and name.isprintable()):

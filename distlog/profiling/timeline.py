@@ -48,6 +48,10 @@ class Timeline:
                 del self._spans[index]
                 return
 
+    def claim(self, phase: str) -> None:
+        """Book the time since the latest change to `phase`, unless an open phase has it."""
+        self._book(None if self._spans else phase)
+
     def is_open(self, owner: object) -> bool:
         return any(span.owner == owner for span in self._spans)
 
@@ -68,8 +72,8 @@ class Timeline:
             self._book()
             self.device, self._clock = device, CudaClock(device)
 
-    def _book(self) -> None:
+    def _book(self, phase: str | None = None) -> None:
         self.changes += 1
-        self._clock.book(self._lap, self.phase)
+        self._clock.book(self._lap, phase or self.phase)
         if self._lap.unsettled > _MAX_UNSETTLED and self.on_training_thread():
             self.settle()

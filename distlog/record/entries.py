@@ -1,8 +1,8 @@
 """What a run consists of. The record stores some of these entries, and sinks receive the others."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from distlog.record.values import Histogram, Number, Total, merge_by_name
 
@@ -21,7 +21,7 @@ class Start(_Entry, frozen=True):
     dir: str
     world_size: int
     start_step: int = 0
-    every: int = 1
+    every: Annotated[int, Meta(ge=1)] = 1
     total_steps: int | None = None
     config: dict[str, ConfigValue] = {}
     setup: dict[str, str] = {}  # command, git commit, versions
@@ -52,6 +52,8 @@ class Step(_Entry, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         if any(len(times) != len(self.ranks) for times in self.times.values()):
             raise ValueError(f"the times of step {self.step} do not match its ranks")
+        if not all(total.weight > 0 for total in self.totals.values()):
+            raise ValueError(f"a value of step {self.step} has no weight")
 
 
 class Sample(_Entry, frozen=True):
@@ -114,9 +116,31 @@ class Progress(_Entry, frozen=True):
     phases: dict[str, float]
 
 
-Stored = Start | RankInfo | Step | Sample | Finding | Line | Trouble
-Shown = Start | RankInfo | Scalars | Histograms | Progress | Finding | Line | Trouble
-Entry = Stored | Shown
+class Given(Scalars, frozen=True):
+    """Points that a classic writer was given, at any step. No other rank's values merge into them."""
+
+
+class RawEvent(_Entry, frozen=True):
+    """A serialized TensorBoard event from a classic writer, such as an image."""
+
+    event: bytes
+
+
+class Verbatim(_Entry, frozen=True):
+    """A line for one of the classic Logger's text files."""
+
+    file: str
+    text: str
+
+
+class End(_Entry, frozen=True):
+    """Closes an attempt that was not killed."""
+
+
+Stored = Start | RankInfo | Step | Given | Sample | Finding | Line | Trouble | End
+Worded = Start | RankInfo | Progress | Finding | Line | Trouble
+Shown = Worded | Scalars | Histograms
+Entry = Stored | Shown | RawEvent | Verbatim
 
 
 def merge_steps(parts: list[Step]) -> Step:

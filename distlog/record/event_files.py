@@ -60,12 +60,13 @@ def read_scalars(folder: Path) -> dict[str, Series] | None:
     scalars = {}
     for run in runs:
         prefix = f"{run.relative_to(folder).as_posix()}/" if len(runs) > 1 and run != folder else ""
-        for tag, series in _read_run([path for path in files if path.parent == run]).items():
+        for tag, series in read_run([path for path in files if path.parent == run]).items():
             scalars[prefix + tag] = series
     return scalars if files else None
 
 
-def _read_run(files: list[Path]) -> dict[str, Series]:
+def read_run(files: list[Path]) -> dict[str, Series]:
+    """The scalars of one folder's event files, which must be given oldest first."""
     scalars: dict[str, Series] = {}
     for event in (event for path in files for event in _events(path)):
         if event.session_log.status == _SESSION_START:  # a resumed job supersedes its later points

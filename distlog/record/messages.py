@@ -21,11 +21,37 @@ class Answer(Struct, frozen=True):
     missing: list[int] = []  # the ranks that did not come
 
 
+class Halt(Struct, frozen=True):
+    """Where a training thread stands that has not called distlog for a while."""
+
+    stack: list[str]  # outermost first
+    place: str  # the innermost line of the user's code
+    waiting: bool = False  # in a call that waits for other ranks
+    moving: bool = False  # the stack has changed since the last look
+    collectives: int = 0  # how many it has issued
+
+
+class Status(Struct, frozen=True, omit_defaults=True):
+    step: int
+    phase: str
+    progress: int  # changes whenever the training thread gets anywhere
+    halt: Halt | None = None
+
+
+class Failure(Struct, frozen=True):
+    """The exception that ends a rank."""
+
+    summary: str
+    place: str
+    traceback: list[str]
+    from_a_peer: bool
+
+
 class Report(Struct, omit_defaults=True):
     """All that is new on one rank. Sent on a timer, so it is also that rank's heartbeat."""
 
     next_step: int  # every earlier step has been sent
-    activity: int  # changes whenever the training thread logs or moves to another phase
+    status: Status
     info: RankInfo | None = None
     steps: list[Step] = []
     lines: list[tuple[int, str]] = []  # (step, text)
@@ -33,3 +59,4 @@ class Report(Struct, omit_defaults=True):
     troubles: list[str] = []
     query: Query | None = None
     closing: bool = False
+    failure: Failure | None = None

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from distlog.record.entries import ConfigValue, Finding, RankInfo, Sample, Start, Step, Stored
+from distlog.record.entries import ConfigValue, Finding, Given, RankInfo, Sample, Scalars, Start, Step, Stored
 from distlog.record.files import RecordError, attempt_files, read_entries
 from distlog.record.points import Window
 from distlog.record.timings import Timings, timings_of
@@ -26,6 +26,7 @@ class Point(NamedTuple):
 class _Attempt(NamedTuple):
     start: Start
     steps: list[Step]  # in step order
+    given: list[Given]
     superseded_from: float
 
 
@@ -45,7 +46,12 @@ class StoredRun:
         """One key's `(step, value, wall_time)`, in step order."""
         if tag not in self._points:
             raise KeyError(f"no points for {tag!r}; the run has: {', '.join(self.tags) or 'none'}")
-        return list(self._points[tag])
+        return sorted(self._points[tag], key=lambda point: point.step)
+
+    def ranks_at(self, step: int) -> list[int]:
+        """The ranks whose values are in the points of that step."""
+        live = (attempt for attempt in self._attempts if step < attempt.superseded_from)
+        return sorted(rank for one in live for part in one.steps if part.step == step for rank in part.ranks)
 
     @property
     def findings(self) -> list[Finding]:
@@ -54,7 +60,7 @@ class StoredRun:
 
     @cached_property
     def timings(self) -> Timings:
-        steps = [step for _, steps, end in self._attempts for step in steps if step.step < end]
+        steps = [step for _, steps, _, end in self._attempts for step in steps if step.step < end]
         return timings_of(steps, {info.rank: info for info in self._all(RankInfo)})
 
     @property
@@ -78,7 +84,7 @@ class StoredRun:
             # A job that was killed at once leaves a file without a start, which supersedes nothing.
             if entries and isinstance(start := entries[0], Start):
                 steps = sorted((entry for entry in entries if isinstance(entry, Step)), key=lambda s: s.step)
-                attempts.insert(0, _Attempt(start, steps, end))
+                attempts.insert(0, _Attempt(start, steps, [e for e in entries if isinstance(e, Given)], end))
                 end = min(end, start.start_step)
         return attempts
 
@@ -86,20 +92,19 @@ class StoredRun:
     def _points(self) -> dict[str, list[Point]]:
         points = dict(self._foreign)
         for attempt in self._attempts:
-            for tag, point in _points_of(attempt):
-                points.setdefault(tag, []).append(point)
+            for scalars in (*_merged_points(attempt), *attempt.given):
+                if scalars.step < attempt.superseded_from:
+                    for tag, value in scalars.values.items():
+                        points.setdefault(tag, []).append(Point(scalars.step, value, scalars.wall_time))
         return points
 
 
-def _points_of(attempt: _Attempt) -> Iterator[tuple[str, Point]]:
+def _merged_points(attempt: _Attempt) -> Iterator[Scalars]:
     for _, parts in groupby(attempt.steps, lambda part: part.step // attempt.start.every):
         window = Window()
         for part in parts:
             window.add(part.step, part.wall_time, part.totals)
-        for scalars in window.points():
-            if scalars.step < attempt.superseded_from:
-                for tag, value in scalars.values.items():
-                    yield tag, Point(scalars.step, value, scalars.wall_time)
+        yield from window.points()
 
 
 def read(dir: str | os.PathLike[str]) -> StoredRun:

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from rich.console import Console
 from rich.style import Style
@@ -27,8 +28,17 @@ class ConsoleSink:
         )
         tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
         with tqdm.external_write_mode(stream) if tqdm else contextlib.nullcontext():
-            stream.write(text.encode(console.encoding, "backslashreplace").decode(console.encoding))
-            stream.flush()
+            _write(stream, text.encode(console.encoding, "backslashreplace"), console.encoding)
 
     def close(self) -> None:
         """Standard output is the program's."""
+
+
+def _write(stream: TextIO, data: bytes, encoding: str) -> None:
+    if stream is not sys.__stdout__:
+        print(data.decode(encoding), end="", file=stream, flush=True)
+        return
+    # Past the stream's own buffer: if a full pipe blocked this thread inside it, Python would abort at exit.
+    stream.flush()
+    with open(stream.fileno(), "wb", closefd=False) as direct:
+        direct.write(data)

@@ -1,6 +1,7 @@
 """TensorBoard events."""
 
-import contextlib
+import socket
+import struct
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
@@ -9,46 +10,37 @@ from typing import Any
 
 import numpy as np
 from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
+from tensorboardX.record_writer import masked_crc32c
 
-from distlog.record.entries import Entry, Finding, Histograms, Scalars, Start
+from distlog.record.entries import Entry, Finding, Histograms, RawEvent, Scalars, Start
 from distlog.record.values import Histogram, Number
+from distlog.sinks.appending import AppendFile
+from distlog.sinks.wording import details
 
 
 class TensorBoardSink:
-    """Uses tensorboardX's synchronous writer. `SummaryWriter` rewrites tags, and its flush loses events."""
+    """Appends tensorboardX's events itself. Its writers rewrite tags, and cannot get over a full disk."""
 
-    def __init__(self, folder: Path, attempt: str) -> None:
-        folder.mkdir(exist_ok=True)
-        self._prefix = str(folder / "events")
-        self._attempt = attempt
-        self._files = 0
-        self._writer: Any = None
+    def __init__(self, folder: Path, events_folder: Path, suffix: str) -> None:
+        """`suffix` orders, and keeps apart, the files that are started within one second."""
+        name = f"events.out.tfevents.{int(time.time())}.{suffix}.{socket.gethostname()}"
+        first = Event(wall_time=time.time(), file_version="brain.Event:2")
+        self._file = AppendFile(folder, events_folder / name, header=_framed(first))
 
     def write(self, entries: Sequence[Entry]) -> None:
-        events = [event for entry in entries for event in _events(entry)]
-        if not events:
-            return
-        if self._writer is None:
-            self._files += 1
-            # The rest of a file's name only changes once a second.
-            self._writer = EventsWriter(self._prefix, f".{self._attempt}.{self._files:04d}")
-        try:
-            for event in events:
-                self._writer.write_event(event)
-            self._writer.flush()
-        except OSError:
-            # TensorBoard stops reading a file at a torn event, so the next write starts a new one.
-            with contextlib.suppress(OSError):
-                self.close()
-            raise
+        if data := b"".join(_framed(event) for entry in entries for event in _events(entry)):
+            self._file.append(data)
 
     def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
+        """The file is open only during a write."""
+
+
+def _framed(event: Any) -> bytes:
+    body = event.SerializeToString()
+    length = struct.pack("<Q", len(body))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, body))
 
 
 def scalar_summary(values: dict[str, Number]) -> Any:
@@ -89,10 +81,12 @@ def _events(entry: Entry) -> Iterator[Any]:
                 yield Event(
                     step=entry.step, wall_time=entry.wall_time, summary=histogram_summary(tag, histogram)
                 )
+        case RawEvent():
+            yield Event.FromString(entry.event)
         case Finding():
             # A tag each, since a finding's step may lie before an earlier one's, which would erase that.
             subject = entry.evidence.get("key") or "-".join(map(str, entry.ranks[:4])) or "job"
             # Indented, so that Markdown shows it as it is.
-            text = "".join(f"    {line}\n" for line in textwrap.wrap(entry.message, 100))
+            text = "".join(f"    {line}\n" for line in (*textwrap.wrap(entry.message, 100), *details(entry)))
             message = summary.text(f"findings/{entry.kind}/{subject}", text)
             yield Event(step=entry.step, wall_time=time.time(), summary=message)

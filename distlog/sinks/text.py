@@ -4,23 +4,22 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from distlog.record.entries import Entry, RankInfo, Start, Trouble
+from distlog.record.entries import Entry, Finding, RankInfo, Start, Trouble
 from distlog.record.text import one_line
-from distlog.sinks.wording import line_for
+from distlog.sinks.appending import AppendFile
+from distlog.sinks.wording import details, line_for
 
 
 class TextSink:
     """Appends the lines that `render` gives for each entry."""
 
-    def __init__(self, path: Path, render: Callable[[Entry], Iterator[str]]) -> None:
-        path.touch()
-        self._path = path
+    def __init__(self, folder: Path, path: Path, render: Callable[[Entry], Iterator[str]]) -> None:
+        self._file = AppendFile(folder, path)
         self._render = render
 
     def write(self, entries: Sequence[Entry]) -> None:
         if text := "".join(f"{one_line(line)}\n" for entry in entries for line in self._render(entry)):
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(text)
+            self._file.append(text.encode())
 
     def close(self) -> None:
         """The file is open only during a write."""
@@ -30,6 +29,8 @@ def log_lines(entry: Entry) -> Iterator[str]:
     line = f"distlog: {entry.text}" if isinstance(entry, Trouble) else line_for(entry)
     if line is not None:
         yield f"{_clock(getattr(entry, 'wall_time', None))} {line}"
+    if isinstance(entry, Finding):
+        yield from (f"    {detail}" for detail in details(entry))
 
 
 def meta_lines(entry: Entry) -> Iterator[str]:

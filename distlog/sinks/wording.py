@@ -1,6 +1,8 @@
 """The lines that the console and the text log have in common."""
 
-from distlog.record.entries import STANDARD_PHASES, Entry, Finding, Line, Progress, Start
+from collections.abc import Iterator
+
+from distlog.record.entries import STANDARD_PHASES, Entry, Finding, Line, Progress, Start, Verbatim
 from distlog.record.text import duration, milliseconds, name_ranks, one_line
 from distlog.record.values import Number
 
@@ -18,9 +20,19 @@ def line_for(entry: Entry) -> str | None:
             return one_line(_progress(entry))
         case Finding():
             return one_line(f"{entry.kind}: {entry.message}")
+        case Verbatim():
+            return one_line(entry.text)
         case Line():
             return one_line(f"[{name_ranks(entry.ranks)}] {entry.text}" if entry.ranks else entry.text)
     return None
+
+
+def details(finding: Finding) -> Iterator[str]:
+    """A finding's traceback, or its stacks."""
+    yield from map(one_line, finding.evidence.get("traceback", ()))
+    for stack in finding.evidence.get("stacks", ()):
+        yield f"stack of {name_ranks(stack['ranks'])}, innermost last:"
+        yield from (f"  {one_line(frame)}" for frame in stack["frames"])
 
 
 def _progress(progress: Progress) -> str:

@@ -5,7 +5,7 @@ from collections import deque
 
 from distlog.transport.threads import Deadline
 
-LIMIT_BYTES = 128 << 20
+LIMIT_BYTES = 64 << 20
 _OVERHEAD_BYTES = 64  # of a bytes object and its place in the queue
 
 
@@ -18,6 +18,7 @@ class Backlog:
         self._messages: deque[bytes] = deque()
         self._bytes = 0
         self._handled = 0
+        self._failures = 0
 
     def __len__(self) -> int:
         return len(self._messages)
@@ -32,23 +33,42 @@ class Backlog:
             self.changed.notify_all()
             return True
 
-    def first(self) -> bytes:
-        return self._messages[0]
-
-    def done(self) -> None:
+    def peek(self, most_bytes: int = LIMIT_BYTES) -> list[bytes]:
+        """The oldest messages: one if there is any, and more while they fit."""
+        messages: list[bytes] = []
         with self.changed:
-            self._bytes -= len(self._messages.popleft()) + _OVERHEAD_BYTES
-            self._handled += 1
+            for message in self._messages:
+                if (most_bytes := most_bytes - len(message)) < 0 and messages:
+                    break
+                messages.append(message)
+        return messages
+
+    def done(self, count: int = 1) -> None:
+        with self.changed:
+            for _ in range(count):
+                self._bytes -= len(self._messages.popleft()) + _OVERHEAD_BYTES
+            self._handled += count
             self.changed.notify_all()
+
+    def failed(self, pause: float) -> None:
+        """The consumer will try again after a pause. Whoever waits for it need not."""
+        with self.changed:
+            self._failures += 1
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: self.ended, pause)
 
     def end(self) -> None:
         with self.changed:
             self.ended = True
             self.changed.notify_all()
 
-    def wait_handled(self, deadline: Deadline) -> bool:
-        """Wait for the messages that are in it now."""
+    def wait_handled(self, deadline: Deadline, patience: float = 0) -> bool:
+        """Wait for the messages now in it. With `patience`, each one handled gives the next that long."""
         with self.changed:
-            target = self._handled + len(self._messages)
-            self.changed.wait_for(lambda: self.ended or self._handled >= target, deadline.left)
-            return self._handled >= target
+            target, failures = self._handled + len(self._messages), self._failures
+            while (handled := self._handled) < target:
+                if self.ended or self._failures > failures or not self.changed.wait(deadline.left):
+                    return False
+                if patience and self._handled > handled:
+                    deadline = Deadline(patience)
+            return True

@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from distlog.transport.exits import process_address
+
 
 class Caller(NamedTuple):
     rank: int
     token: str
     address: str | None
+    process: str
 
 
 class Desk:
@@ -31,7 +34,9 @@ class Desk:
         lines = self._store.get(f"{self._token}/callers").decode().split("\n")[1 + self._seen :]
         self._seen += len(lines)
         fields = (line.split(" ") for line in lines)
-        return [Caller(int(rank), token, address or None) for rank, token, address in fields]
+        return [
+            Caller(int(rank), token, address or None, process) for rank, token, address, process in fields
+        ]
 
 
 def admit(store: dist.Store, token: str, greeting: bytes) -> None:
@@ -49,7 +54,7 @@ def call(
         # The desk that was found first may be an earlier attempt's.
         if store.check(["desk"]) and (latest := store.get("desk").decode()) != desk:
             desk = latest
-            store.append(f"{desk}/callers", f"\n{rank} {token} {address or ''}")  # type: ignore[attr-defined]
+            store.append(f"{desk}/callers", f"\n{rank} {token} {address or ''} {process_address()}")  # type: ignore[attr-defined]
     return None
 
 

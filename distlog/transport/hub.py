@@ -8,6 +8,7 @@ from typing import Protocol
 import torch.distributed as dist
 
 from distlog.transport import handshake
+from distlog.transport.exits import ExitWatch
 from distlog.transport.link import PARENT, Link
 from distlog.transport.store import StoreFinder, address_towards
 from distlog.transport.threads import Deadline, start_thread
@@ -32,11 +33,15 @@ class Hub:
         self._receiver = receiver
         self._stop = threading.Event()
         self._links: dict[threading.Thread, Link] = {}
+        self._exits = ExitWatch()
         self._absent = set(range(1, world_size))
         self._callers: queue.SimpleQueue[handshake.Caller | None] = queue.SimpleQueue()
         # All start now: ranks may still come during exit, when Python starts no more threads.
         self._threads = [start_thread("link", self._serve) for _ in self._absent]
-        self._threads.append(start_thread("desk", self._admit))
+        self._threads += [
+            start_thread("desk", self._admit),
+            start_thread("exits", self._exits.run, self._stop),
+        ]
 
     def close(self) -> None:
         self._stop.set()
@@ -80,12 +85,16 @@ class Hub:
                 address = caller.address and address_towards(caller.address)
                 link = Link(dist.PrefixStore(caller.token, store), PARENT, address)
                 self._links[threading.current_thread()] = link
+                self._exits.add(caller.process, partial(self._lose, caller.rank))
             if link is not None and not self._stop.is_set():
                 while True:  # until the rank hangs up, or `close` interrupts
                     link.serve(partial(self._receiver.serve, caller.rank))
         except RuntimeError:
-            if not self._stop.is_set():
-                self._receiver.disconnected(caller.rank)
+            self._lose(caller.rank)
         finally:
             if link is not None:
                 link.release()
+
+    def _lose(self, rank: int) -> None:
+        if not self._stop.is_set():
+            self._receiver.disconnected(rank)

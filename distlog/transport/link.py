@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from distlog import torch_internals
 
-MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 32 << 20
 PARENT, CHILD = 0, 1
 _CONNECT_TIMEOUT = timedelta(seconds=20)
 # A timeout closes a gloo group for good, and a silent peer may only be holding the GIL.

@@ -26,7 +26,7 @@ class StoreFinder:
             # In this order, so that ranks agree even when the process group appears between the two looks.
             of_process_group = self._of_process_group()
             self._store = self._at_master(may_host and of_process_group is None) or of_process_group
-        return None if self._store is None else dist.PrefixStore(self._prefix, self._store.clone())
+        return None if self._store is None else dist.PrefixStore(self._prefix, self._store.clone())  # type: ignore[attr-defined]
 
     def forget(self) -> None:
         """Let go of the store, which has failed or is no longer needed."""

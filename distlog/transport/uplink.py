@@ -13,7 +13,7 @@ from distlog.transport.store import StoreFinder
 from distlog.transport.threads import Deadline, start_thread
 
 # How far apart ranks may call `init` and still be waited for.
-JOIN_SECONDS = 15.0
+JOIN_SECONDS = 10.0
 _DIR_TIMEOUT = 60.0
 _HOLD_SECONDS = 0.25
 
@@ -61,11 +61,8 @@ class Uplink:
 
     def close(self, patience: float, *, failing: bool) -> bool:
         """Go on for as long as rank 0 takes some message every `patience` seconds. True if it took all."""
-        if self._dir is None and not failing:
-            self.flush(self._join_deadline)
-        while (before := len(self._backlog)) and not self.flush(Deadline(patience)):
-            if len(self._backlog) == before:
-                break
+        waits_for_rank_0 = self._join_deadline.left if self._dir is None and not failing else 0
+        self._backlog.wait_handled(Deadline(max(patience, waits_for_rank_0)), patience)
         self._stop.set()
         self._backlog.end()
         if self._link is not None:
@@ -111,7 +108,7 @@ class Uplink:
             backlog.changed.wait_for(lambda: backlog or backlog.ended or (self._asking and not self._reply))
             if backlog.ended:
                 return False
-            message = backlog.first() if backlog else b""
+            message = b"".join(backlog.peek(0))
         reply = link.exchange(message, hold=0 if message else _HOLD_SECONDS)
         with backlog.changed:
             self._reply = reply or self._reply

@@ -6,7 +6,6 @@ import threading
 import time
 from datetime import timedelta
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,19 +100,17 @@ def use_everything(rank, folder):
         run.step()
         run.all_reduce()
         run.flush()
-        held = [file.path for file in psutil.Process().open_files() if file.path.startswith(str(run.dir))]
-    return touched, held
+    return touched
 
 
 def test_on_two_nodes_of_two_ranks_only_global_rank_0_touches_the_folder(tmp_path):
     def two_nodes(rank):
         return {"LOCAL_RANK": str(rank % 2), "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": str(rank // 2)}
 
-    (touched, held), *others = run_ranks(4, use_everything, tmp_path / "run", env=two_nodes)
+    touched, *others = run_ranks(4, use_everything, tmp_path / "run", env=two_nodes)
 
     assert "open" in touched
-    assert held
-    assert others == [([], [])] * 3
+    assert others == [[]] * 3
     assert len(list(tmp_path.glob("*/tensorboard/*"))) == 1
     ranks = [
         line for line in (tmp_path / "run" / "meta.txt").read_text().splitlines() if line.startswith("rank ")

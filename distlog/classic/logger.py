@@ -1,0 +1,193 @@
+"""The classic experiment logger."""
+
+import io
+import math
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from distlog.classic.arguments import number, step_number
+from distlog.classic.logger_run import File, LoggerRun
+from distlog.collector import setup
+from distlog.collector.redaction import HIDDEN, is_secret, redact
+from distlog.training.options import all_options
+from distlog.training.writing import PathName, as_path
+
+_STAMP = "%Y-%m-%d_%Hh%Mm%Ss"
+_RULE = "#" + "-" * 79
+
+
+class Logger:
+    """Every rank makes one and calls every method. Global rank 0 alone writes, to files and the console."""
+
+    def __init__(self, base_dir: PathName, exp_name: str, rank_id: int | None = None) -> None:
+        if not isinstance(exp_name, str) or not 0 < len(exp_name.encode(errors="replace")) <= 200:
+            raise ValueError(f"exp_name must be a string of 1 to 200 bytes, not {exp_name!r}")
+        name = re.sub(r"[/\\\x00-\x1f]", "_", exp_name)
+        folder = as_path("base_dir", base_dir) / f"{time.strftime(_STAMP)}_{name}"
+        self._run = LoggerRun(folder, name, None if rank_id in (None, -1) else int(rank_id or 0))
+        self._began = time.monotonic()
+        self._last_batch = (0, -1)  # epoch and step
+        self._step_offset = 0
+        self._unfinished_line = ""
+        self.rank_id = self._run.rank
+        self.writer = self._run.writer
+        if self.rank_id == 0:
+            self._section("meta", f"Experiment: {exp_name}", [f"Start time: {self.exp_start_time}"])
+
+    @property
+    def log_dir(self) -> str:
+        """The same on every rank. Off rank 0, the first use waits for rank 0."""
+        return str(self._run.dir)
+
+    @property
+    def get_log_dir(self) -> str:
+        return self.log_dir
+
+    @property
+    def exp_start_time(self) -> str:
+        return self._run.dir.name[: len(time.strftime(_STAMP))]
+
+    @property
+    def meta_file(self) -> str:
+        return str(self._run.path("meta"))
+
+    @property
+    def train_file(self) -> str:
+        return str(self._run.path("trainlog"))
+
+    def print(
+        self,
+        *args: object,
+        sep: str | None = " ",
+        end: str | None = "\n",
+        file: Any = None,
+        flush: bool = False,
+    ) -> None:
+        if file is not None:
+            if self.rank_id == 0:
+                print(*args, sep=sep, end=end, file=file, flush=flush)
+            return
+        print(*args, sep=sep, end=end, file=(text := io.StringIO()))
+        *lines, self._unfinished_line = (self._unfinished_line + text.getvalue()).split("\n")
+        if lines:
+            self._run.write("meta", "\n".join(lines))
+
+    def log_for_env(self, env_info: Any = None) -> None:
+        if env_info is None:
+            env_info = setup.describe_setup() | setup.allowed_environment() if self.rank_id == 0 else {}
+        self._section("meta", "Environment Information", _lines(env_info))
+
+    def log_for_opts(self, options: Any) -> None:
+        ordered = dict(sorted(all_options(options).items(), key=lambda item: str(item[0])))
+        self._section("meta", "Options", [f"  - {line}" for line in _lines(ordered)])
+
+    def log_for_data(
+        self, tra_data: Any, val_data: Any, tra_len: int, val_len: int, num_workers: int
+    ) -> None:
+        lines = [*_lines(tra_data), f"{tra_len} iters with {num_workers} workers"]
+        lines += [*_lines(val_data), f"{val_len} iters with {num_workers} workers"]
+        self._section("meta", "Used Dataset", lines)
+
+    def log_for_model(self, model_name: str, model_info: Any, loss_info: Any) -> None:
+        self._section("meta", "Model and Losses", [str(model_name), *_lines(model_info), *_lines(loss_info)])
+
+    def log_for_start_training(self, optimizers: Any) -> None:
+        if not isinstance(optimizers, Mapping):
+            listed = optimizers if isinstance(optimizers, Iterable) else [optimizers]
+            optimizers = {f"optimizer {index}": optimizer for index, optimizer in enumerate(listed)}
+        lines = []
+        for name, optimizer in optimizers.items():
+            if not hasattr(optimizer, "param_groups"):
+                raise TypeError(
+                    f"optimizers must be an optimizer, or a list or dict of them, not {optimizer!r}"
+                )
+            lines.append(f"{name}: {type(optimizer).__name__}")
+            for index, group in enumerate(optimizer.param_groups):
+                rate = "none" if group.get("lr") is None else f"{float(group['lr']):g}"
+                lines.append(f"  - group {group.get('name', index)}: lr={rate}")
+        self._section("trainlog", "Training Start!", lines)
+
+    def log_for_batch(
+        self, epoch: int, batch_step: int, loss: Any, data_t: Any, fp_t: Any, bp_t: Any, losses: Any = None
+    ) -> None:
+        """Write rank 0's line and scalars, and send every rank's times to rank 0 for diagnosis."""
+        epoch, batch_step = step_number(epoch), step_number(batch_step)
+        data, forward, backward = _time("data_t", data_t), _time("fp_t", fp_t), _time("bp_t", bp_t)
+        if not isinstance(losses, Mapping | None):
+            raise TypeError(f"losses must be a dict or None, not {type(losses).__name__}")
+        step = self._overall_step(epoch, batch_step)
+        self._run.end_step(step, {"data": data, "forward": forward, "backward": backward})
+        if self.rank_id == 0:
+            for name, value in (losses or {}).items():
+                if isinstance(name, str) and (name == "loss" or "value" in name) and _is_scalar(value):
+                    self.writer.add_scalar(name, value, step)
+            self._run.write(
+                "trainlog",
+                f"epoch:{epoch:4d} step:{batch_step:7d}| loss:{number('loss', loss):8.4f}| "
+                f"data={data:.3f} fp={forward:.3f} bp={backward:.3f}",
+            )
+
+    def log_for_start_testing(self) -> None:
+        self._section("trainlog", "Testing Start!", [])
+
+    def log_for_test(self, metric_outputs: Any, is_best: Any = False) -> None:
+        lines = ["Testing Result:", *(["Best Now!"] if is_best else []), *_lines(metric_outputs)]
+        self._run.write("trainlog", "\n".join(lines))
+
+    def log_for_epoch(self, epoch: int, epoch_time: Any, end_epoch: int) -> None:
+        """`epoch` counts from 1, so that `end_epoch - epoch` are left."""
+        end = time.localtime(time.time() + _time("epoch_time", epoch_time) * max(0, end_epoch - epoch))
+        minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+        so_far = f"{minutes // 60:02d}h{minutes % 60:02d}m{seconds:02d}s"
+        self._run.write(
+            "trainlog", f"epoch {epoch} done| time run: {so_far}| expected end: {time.strftime(_STAMP, end)}"
+        )
+
+    def close(self) -> None:
+        """Also runs at exit."""
+        if self._unfinished_line:
+            self.print()
+        self._run.close()
+
+    def _overall_step(self, epoch: int, batch_step: int) -> int:
+        """A count that restarts each epoch is continued, or TensorBoard would erase earlier epochs."""
+        last_epoch, last_step = self._last_batch
+        if epoch != last_epoch and batch_step <= last_step:
+            self._step_offset += last_step + (batch_step == 0)
+        self._last_batch = epoch, batch_step
+        return self._step_offset + batch_step
+
+    def _section(self, file: File, title: str, lines: list[str]) -> None:
+        self._run.write(file, "\n".join([_RULE, f"# {title}", *lines]))
+
+
+def _lines(content: Any) -> list[str]:
+    if isinstance(content, Mapping):
+        return [f"{key}: {_shown(str(key), value)}" for key, value in content.items()]
+    if isinstance(content, str) or not isinstance(content, Iterable) or isinstance(content, torch.nn.Module):
+        return [] if content is None else [str(content)]
+    return [str(line).rstrip("\n") for line in content]
+
+
+def _shown(key: str, value: Any) -> str:
+    if is_secret(key) and not isinstance(value, bool | None):
+        return HIDDEN
+    return redact(str(value.item() if isinstance(value, torch.Tensor) and _is_scalar(value) else value))
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape) == 1
+    return isinstance(value, int | float | np.number)
+
+
+def _time(name: str, value: Any) -> float:
+    seconds = number(name, value)
+    if not math.isfinite(seconds):
+        raise ValueError(f"{name} must be a finite number of seconds, not {seconds}")
+    return max(seconds, 0.0)  # time.time() can step back

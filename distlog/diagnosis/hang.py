@@ -1,0 +1,83 @@
+"""Tells the ranks that hold up a hung job from those that only wait for them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from distlog.record.entries import Finding
+from distlog.record.messages import Halt, Status
+from distlog.record.text import duration, name_ranks, one_line
+
+_MAX_PLACES = 3
+
+
+def explain_hang(seconds: float, present: Mapping[int, Status], missing: Mapping[int, str]) -> Finding:
+    """`present` has the ranks that still report, and `missing` says what became of each of the others."""
+    halts = {rank: status.halt or Halt([], "an unknown place") for rank, status in present.items()}
+    working = [rank for rank, status in present.items() if status.phase != "wait" and not halts[rank].waiting]
+    advice = ""
+    if working:
+        # A rank that has issued more collectives waits for its GPU, which in turn waits for a peer.
+        fewest = min(halts[rank].collectives for rank in working)
+        stuck = [rank for rank in working if halts[rank].collectives == fewest]
+    elif missing:
+        stuck = []
+    else:
+        stuck = _odd_ones_out(present, halts)
+        advice = (
+            " All ranks are waiting: check the network, and that they call the same collectives in order."
+        )
+    # While somebody is stuck in plain sight, a rank that has left may simply have finished.
+    missing = {rank: fate for rank, fate in missing.items() if not (stuck and fate.startswith("closed"))}
+
+    clauses = [f"{name_ranks(ranks)} {fate}" for fate, ranks in _grouped(missing).items()]
+    clauses += _places(stuck or ([] if missing else list(present)), present, halts)
+    if (stuck or missing) and (waiting := [rank for rank in present if rank not in stuck]):
+        verb, whom = (
+            "waits" if len(waiting) == 1 else "wait",
+            "it" if len(stuck) + len(missing) == 1 else "them",
+        )
+        clauses.append(f"{name_ranks(waiting)} {verb} for {whom}")
+    story = "; ".join(clauses)
+    message = f"no step has finished for {duration(seconds)}. {story[0].upper()}{story[1:]}.{advice}"
+    stacks = _grouped({rank: tuple(halt.stack) for rank, halt in halts.items() if halt.stack})
+    evidence: dict[str, Any] = {
+        "seconds": seconds,
+        "stacks": [
+            {"ranks": ranks, "frames": list(frames)}
+            for frames, ranks in sorted(stacks.items(), key=lambda item: item[1][0] not in stuck)
+        ],
+    }
+    step = min(present[rank].step for rank in stuck or present)
+    phase = present[stuck[0]].phase if stuck else None
+    return Finding("hang", tuple(sorted([*stuck, *missing])), phase, step, 1.0, one_line(message), evidence)
+
+
+def _odd_ones_out(present: Mapping[int, Status], halts: Mapping[int, Halt]) -> list[int]:
+    """All wait, but not in one place: blame the smaller group, or else the one that skipped ahead."""
+    groups = _grouped(
+        {rank: (status.step, status.phase, halts[rank].place) for rank, status in present.items()}
+    )
+    oddness = {place: (-len(ranks), place[0], place[1] == "backward") for place, ranks in groups.items()}
+    ordinary = min(oddness.values())
+    return [rank for place, ranks in groups.items() if oddness[place] != ordinary for rank in ranks]
+
+
+def _places(ranks: list[int], present: Mapping[int, Status], halts: Mapping[int, Halt]) -> list[str]:
+    groups = _grouped(
+        {
+            rank: f"in {present[rank].phase} at step {present[rank].step} ({halts[rank].place})"
+            for rank in ranks
+        }
+    )
+    places = [
+        f"{name_ranks(group)} {'is' if len(group) == 1 else 'are'} {place}" for place, group in groups.items()
+    ]
+    return places if len(places) <= _MAX_PLACES else [*places[:_MAX_PLACES], "more are elsewhere"]
+
+
+def _grouped(values: Mapping[int, Any]) -> dict[Any, list[int]]:
+    groups = defaultdict(list)
+    for rank in sorted(values):
+        groups[values[rank]].append(rank)
+    return groups
