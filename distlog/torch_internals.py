@@ -17,6 +17,10 @@ if TYPE_CHECKING:  # a torch that was built without distributed support lacks it
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
+# Cheaper than `no_grad`, under which views are still tracked.
+without_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
+    torch._C._AutoDispatchBelowADInplaceOrView
+)
 # Public, but it has no annotations.
 never_compiled: Callable[[Function], Function] = torch.compiler.disable
 

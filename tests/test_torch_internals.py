@@ -22,6 +22,13 @@ def test_without_autocast_suspends_it():
         assert (x @ x).dtype == torch.bfloat16
 
 
+def test_without_autograd_builds_no_graph():
+    x = torch.ones((), requires_grad=True)
+    with torch_internals.without_autograd():
+        assert not torch.stack([x, x]).requires_grad
+    assert torch.stack([x, x]).requires_grad
+
+
 def test_a_function_never_compiled_alone_still_joins_its_callers_graph():
     @torch_internals.never_compiled_alone
     def shifted(x):

@@ -46,26 +46,45 @@ def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
     if type(n) is not int or not 0 <= n < 2**63:
         n = inputs.weight(n, values)
 
+    numbers: dict[str, Number]
+    if (copy := _copy_if_alike(list(values.values()))) is not None:
+        numbers, tensors = {}, [(list(values), copy)]
+    else:
+        numbers, tensors = _sort_out(values)
+    return LogCall(reduce, numbers, tensors, HostCopy(_stack([n])) if isinstance(n, torch.Tensor) else n)
+
+
+def _copy_if_alike(values: list[Any]) -> HostCopy | None:
+    """The usual call, of tensors that are all alike. Checking their stack costs half of checking each."""
+    if set(map(type, values)) != {torch.Tensor} or len({value.dtype for value in values}) != 1:
+        return None
+    try:
+        if values[0].numel() != 1:
+            return None
+        inputs.check_readable("", values[0])
+        return HostCopy(_stack(values))
+    except (RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
+        return None
+
+
+def _sort_out(values: Mapping[str, Any]) -> tuple[dict[str, Number], list[tuple[list[str], HostCopy]]]:
     numbers: dict[str, Number] = {}
     # Tensors that stack without a change of dtype, which would round them.
     alike: dict[object, dict[str, torch.Tensor]] = {}
     for name, value in values.items():
-        if type(value) is not float and type(value) is not torch.Tensor:
+        if type(value) is not float:
             value = inputs.scalar(name, value)
         if type(value) is float or type(value) is int:
             numbers[name] = value
         else:
             alike.setdefault((value.dtype, value.device, value.layout, value.ndim), {})[name] = value
-    tensors = [(list(group), _copy(group)) for group in alike.values()]
-    return LogCall(reduce, numbers, tensors, _copy({"n": n}) if isinstance(n, torch.Tensor) else n)
+    for group in alike.values():
+        inputs.check_readable(*next(iter(group.items())))
+    return numbers, [(list(group), HostCopy(_stack(list(group.values())))) for group in alike.values()]
 
 
-def _copy(group: dict[str, torch.Tensor]) -> HostCopy:
+def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One kernel copies them all, so that a later in-place update or graph replay changes nothing."""
-    for name, tensor in group.items():
-        if tensor.numel() != 1:
-            raise inputs.not_a_scalar(name, tuple(tensor.shape))
-    inputs.check_readable(name, tensor)
-    with torch_internals.without_autocast():  # under which `stack` refuses some dtypes
-        stacked = torch.stack(list(group.values())).detach()
-    return HostCopy(stacked.view(-1) if tensor.ndim else stacked)
+    with torch_internals.without_autocast(), torch_internals.without_autograd():
+        stacked = torch.stack(tensors)  # under autocast, this would refuse some dtypes
+    return stacked.view(-1) if stacked.ndim > 1 else stacked
