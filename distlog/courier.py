@@ -142,13 +142,17 @@ class Courier:
     def _post(self, report: Report) -> None:
         if self._dropped and report.closing:
             report.lines.append((self._next_step, f"distlog: {self._dropped:,} steps were dropped in all"))
-        if len(message := codec.encode(report)) > MAX_MESSAGE_BYTES:
+        message = codec.encode(report)
+        while len(message) > MAX_MESSAGE_BYTES and (report.steps or report.query):
+            if report.steps:
+                report.steps.remove(max(report.steps, key=lambda step: len(codec.encode(step))))
+                self._dropped += 1
+            else:
+                report.query = None
             report.troubles.append(
-                f"steps were dropped, as they pass the limit of {MAX_MESSAGE_BYTES >> 20} MiB on a "
-                "message: log fewer keys or histograms in one step"
+                f"a step was dropped, as it passes the limit of {MAX_MESSAGE_BYTES >> 20} MiB on a message: "
+                "log fewer keys or histograms in one step"
             )
-            self._dropped += len(report.steps)
-            report.steps, report.query = [], None
             message = codec.encode(report)
         if self._destination.post(message):
             self._sent_info = report.info or self._sent_info

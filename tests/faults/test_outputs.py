@@ -1,0 +1,217 @@
+"""Rank 0's own troubles: a disk that is full, stuck or gone, and sinks that raise or block."""
+
+import contextlib
+import io
+import logging
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import distlog
+from distlog.record.entries import Scalars, Trouble
+from distlog.transport import backlog
+from tests.processes import run_command, run_ranks, started
+from tests.runs import event_points, eventually, log_lines, points, stored
+
+ALL_100 = {"x": [(step, step) for step in range(100)]}
+
+
+def train(run, until):
+    while run.current_step < until:
+        run.log({"x": run.current_step})
+        run.step()
+
+
+def warnings_from_now_on():
+    logging.getLogger("distlog").addHandler(logging.StreamHandler(said := io.StringIO()))
+    return lambda: said.getvalue().splitlines()
+
+
+@contextlib.contextmanager
+def size_limit(folder):
+    """The kernel cuts short the next write to the record, and refuses those after it."""
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+    (record,) = folder.glob("record/*")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (record.stat().st_size + 30, unlimited[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+
+
+@contextlib.contextmanager
+def full_disk(folder):
+    filler = folder.parent / "filler"
+    with contextlib.suppress(OSError):
+        filler.write_bytes(bytes(1 << 20))
+    yield
+    filler.unlink()
+
+
+@contextlib.contextmanager
+def vanished(folder):
+    folder.rename(away := folder.with_name("away"))
+    yield
+    assert not folder.exists()
+    away.rename(folder)
+
+
+def train_through(rank, folder, fault, heals):
+    said = warnings_from_now_on()
+    sys.stdout = io.StringIO()  # pytest's capture file is subject to the size limit too
+    with distlog.init(folder) as run:
+        train(run, 5)
+        assert run.flush()
+        with fault(folder):
+            train(run, 95)
+            assert not run.flush()
+            if not heals:
+                train(run, 100)
+                run.close()
+                return said(), sys.stdout.getvalue()
+        train(run, 100)
+        eventually(run.flush)
+    return said(), sys.stdout.getvalue()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", tmp_path], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield tmp_path
+    run_command("umount", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(size_limit, "File too large"), (full_disk, "No space left"), (vanished, "No such file")],
+)
+def test_when_the_disk_is_back_nothing_is_lost_and_there_was_one_warning(request, tmp_path, fault, cause):
+    folder = (request.getfixturevalue("small_disk") if fault is full_disk else tmp_path) / "run"
+
+    [((warning,), _)] = run_ranks(1, train_through, folder, fault, True, process_group=False)
+
+    assert cause in warning
+    assert "training goes on" in warning
+    assert points(folder) == event_points(folder) == ALL_100
+    assert [trouble.text in warning for trouble in stored(folder, Trouble)] == [True]
+
+
+def test_a_disk_that_stays_full_keeps_what_it_had_and_the_loss_is_counted(tmp_path):
+    [(said, console)] = run_ranks(1, train_through, tmp_path, size_limit, False, process_group=False)
+
+    assert len(said) == 1
+    assert points(tmp_path) == {"x": ALL_100["x"][:5]}
+    counted = console.split("entries that could not be written: ")[1]
+    assert 95 <= int(counted.split(" for the run record")[0]) < 110
+
+
+def test_a_folder_that_was_emptied_gets_files_that_open(tmp_path):
+    with distlog.init(tmp_path) as run:
+        train(run, 50)
+        run.flush()
+        for name in ("record", "tensorboard"):
+            (tmp_path / name).rename(tmp_path / "old")
+            shutil.rmtree(tmp_path / "old")
+        train(run, 100)
+    assert points(tmp_path) == event_points(tmp_path) == {"x": ALL_100["x"][50:]}
+
+
+def train_with_a_stuck_file(rank, folder):
+    said = warnings_from_now_on()
+    run = distlog.init(folder)
+    if rank == 0:
+        run.flush()
+        (folder / "train.log").unlink()
+        os.mkfifo(folder / "train.log")  # opening it blocks, as on a dead NFS server
+    run.all_reduce()
+    run.print("this blocks")
+    train(run, 100)
+    run.log({"y": rank})
+    reduced = run.all_reduce(timeout=30)
+    run.close(timeout=1 if rank == 0 else 30)
+    return reduced, said()
+
+
+def test_a_write_that_never_returns_holds_up_no_rank_no_other_file_and_not_the_exit(tmp_path):
+    (reduced, said), other = run_ranks(2, train_with_a_stuck_file, tmp_path)
+
+    assert (reduced, other) == ({"y": 0.5}, ({"y": 0.5}, []))
+    assert sum("train.log is not responding" in line for line in said) == 1
+    assert points(tmp_path)["x"] == event_points(tmp_path)["x"] == ALL_100["x"]
+
+
+class Flaky:
+    def __init__(self, error):
+        self.error, self.steps = error, []
+
+    def write(self, entries):
+        if self.error:
+            raise self.error
+        self.steps += [entry.step for entry in entries if isinstance(entry, Scalars) and "x" in entry.values]
+
+    def close(self):
+        raise ValueError("and in close")
+
+
+@pytest.mark.parametrize("error", [ValueError("no \x1b[2Jluck"), OSError("no luck"), SystemExit("no luck")])
+def test_a_sink_that_raises_is_said_once_counted_and_tried_again(tmp_path, caplog, error):
+    with distlog.init(tmp_path, sinks=[sink := Flaky(error)]) as run:
+        train(run, 50)
+        run.flush()
+        sink.error = None
+        train(run, 100)
+
+    (warning,) = caplog.messages
+    assert f"the sink Flaky cannot be written ({type(error).__name__}: no " in warning
+    assert "\x1b" not in warning
+    assert sink.steps == list(range(50, 100))
+    assert points(tmp_path) == ALL_100
+    assert log_lines(tmp_path)[-1].endswith("for the sink Flaky")
+
+
+def test_the_queue_of_a_blocked_sink_is_bounded_and_what_overflows_is_counted(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(backlog, "LIMIT_BYTES", 50_000)
+    release = threading.Event()
+
+    class Blocked(list):
+        def write(self, entries):
+            release.wait(60)
+            self.extend(entries)
+
+        def close(self):
+            pass
+
+    class Witness(Blocked):
+        write = list.extend
+
+    with distlog.init(tmp_path, sinks=[blocked := Blocked(), witness := Witness()]) as run:
+        for until in range(50, 1001, 50):
+            train(run, until)
+            run.flush(timeout=0.05)
+            eventually(lambda until=until: len(points(tmp_path).get("x", ())) == until)
+        release.set()
+        eventually(run.flush)
+
+    lost = int(log_lines(tmp_path)[-1].split(": ")[-1].removesuffix(" for the sink Blocked").replace(",", ""))
+    assert lost == len(witness) - len(blocked) > 1000
+    assert caplog.messages == [
+        "distlog: the sink Blocked cannot keep up, so entries are being dropped; training goes on"
+    ]
+
+
+def test_a_console_that_nobody_reads_neither_holds_up_training_nor_aborts_the_exit(tmp_path):
+    script = (
+        "import distlog\nrun = distlog.init('r')\n"
+        "for step in range(100): run.print(step, 'x' * 9000); run.log({'x': step}); run.step()\n"
+        "run.close(timeout=1)"
+    )
+    with started(sys.executable, "-c", script, cwd=tmp_path) as process:
+        assert process.wait(60) == 0
+        assert "the console is not responding" in process.stderr.read()
+    assert points(tmp_path / "r") == ALL_100

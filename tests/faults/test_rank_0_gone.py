@@ -1,0 +1,70 @@
+"""The other ranks train on, whatever becomes of rank 0."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import distlog
+from distlog.transport import backlog
+from tests.faults.test_outputs import train, warnings_from_now_on
+from tests.processes import run_ranks
+from tests.runs import eventually, log_lines, points
+
+
+def lose_rank_0(rank, folder, how):
+    said = warnings_from_now_on()
+    run = distlog.init(folder)
+    run.all_reduce()
+    if rank == 0:
+        run.flush()
+        dist.barrier()
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else run.close(timeout=0)
+    dist.barrier()
+    with pytest.raises(TimeoutError, match="rank 0 did not come"):
+        run.all_reduce(timeout=3600)
+    train(run, 2000)
+    flushed = run.flush(timeout=3600)
+    run.close(timeout=3600)
+    return flushed, said()
+
+
+@pytest.mark.parametrize("how", ["killed", "closed"])
+def test_without_rank_0_no_call_waits_and_the_loss_is_counted(tmp_path, how):
+    flushed, (warning, count) = run_ranks(2, lose_rank_0, tmp_path, how)[1]
+    assert not flushed
+    assert "rank 1 cannot reach rank 0" in warning
+    assert "rank 1 dropped 2,000 steps" in count
+
+
+def freeze_rank_0(rank, folder):
+    backlog.LIMIT_BYTES = 100_000 if rank else backlog.LIMIT_BYTES
+    said = warnings_from_now_on()
+    dist.broadcast(pid := torch.tensor(os.getpid()), 0)
+    with distlog.init(folder) as run:
+        run.all_reduce()
+        if rank == 1:
+            rank_0 = psutil.Process(int(pid))
+            rank_0.suspend()
+            try:
+                train(run, 10_000)
+                assert not run.flush(timeout=0.5)
+            finally:
+                rank_0.resume()
+            eventually(run.flush)
+            train(run, 10_010)
+        dist.barrier()
+    return said()
+
+
+def test_a_frozen_rank_0_costs_a_bounded_queue_and_every_step_is_kept_or_counted(tmp_path):
+    assert "rank 1 cannot reach rank 0" in run_ranks(2, freeze_rank_0, tmp_path)[1][0]
+
+    (count,) = [line for line in log_lines(tmp_path) if "steps were dropped in all" in line]
+    dropped, kept = int(count.split()[3].replace(",", "")), points(tmp_path)["x"]
+    assert dropped > 5000
+    assert dropped + len(kept) == 10_010
+    assert kept[-10:] == [(step, step) for step in range(10_000, 10_010)]

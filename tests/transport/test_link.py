@@ -1,0 +1,46 @@
+"""Two real gloo ends in one process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+
+from distlog.transport import link
+
+
+@pytest.fixture
+def ends():
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as pool:
+        parent, child = pool.map(lambda side: link.Link(store, side, "127.0.0.1"), (link.PARENT, link.CHILD))
+        yield parent, child, pool
+        parent.interrupt()
+        child.interrupt()
+    parent.release()
+    child.release()
+
+
+@pytest.mark.parametrize(("sent", "replied"), [(0, 0), (1, 0), (0, 5), (3_000_000, 7)])
+def test_bytes_of_any_length_pass_both_ways(ends, sent, replied):
+    parent, child, pool = ends
+    message, reply, heard = b"a\0" * sent, b"\0" * replied, []
+    served = pool.submit(parent.serve, lambda *request: heard.append(request) or reply)
+    assert child.exchange(message, hold=0.25) == reply
+    served.result(10)
+    assert heard == [(message, 0.25)]
+
+
+def test_a_message_past_the_limit_is_refused_by_both_ends_before_it_is_sent(ends, monkeypatch):
+    parent, child, pool = ends
+    monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 10)
+    served = pool.submit(parent.serve, lambda *_: b"")
+    for call in (lambda: child.exchange(bytes(11), hold=0), lambda: served.result(10)):
+        with pytest.raises(RuntimeError, match="11 bytes passes the limit"):
+            call()
+
+
+def test_an_interrupt_ends_a_wait_for_a_silent_peer(ends):
+    parent, _, pool = ends
+    served = pool.submit(parent.serve, lambda *_: b"")
+    parent.interrupt()
+    assert isinstance(served.exception(10), RuntimeError)
