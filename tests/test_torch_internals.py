@@ -132,3 +132,19 @@ def interrupt_pair(rank):
 
 def test_an_interrupt_fails_an_operation_that_the_peer_never_joins():
     run_ranks(2, interrupt_pair)
+
+
+def count_collectives(rank):
+    store, before = torch_internals.default_store(), torch_internals.collectives_issued()
+    if rank == 1:
+        store.wait(["counted"])
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    issued = torch_internals.collectives_issued() - before
+    store.set("counted", "")
+    work.wait()
+    return issued
+
+
+def test_collectives_are_counted_when_they_are_issued():
+    assert torch_internals.collectives_issued() == 0
+    assert run_ranks(2, count_collectives) == [1, 1]

@@ -28,7 +28,7 @@ class Assembler:
     def __init__(self) -> None:
         self.pending: dict[int, Pending] = {}
         self._size = 0
-        self._released = -1
+        self.released = -1
 
     def add(self, part: Step, size: int) -> None:
         if part.step not in self.pending:
@@ -43,9 +43,9 @@ class Assembler:
         for step in steps:
             # Ranks that train together are never two steps apart, however long one evaluates.
             overdue = step + 2 <= steps[-1] and time.monotonic() - self.pending[step].since > PATIENCE_SECONDS
-            if step >= complete_below and step > self._released and not overdue and self._size <= _MAX_BYTES:
+            if step >= complete_below and step > self.released and not overdue and self._size <= _MAX_BYTES:
                 break
             released.append(self.pending.pop(step))
             self._size -= released[-1].size
-            self._released = max(self._released, step)
+            self.released = max(self.released, step)
         return released

@@ -60,7 +60,9 @@ class Collector:
                 try:
                     self._receive(rank, _decode(message), len(message))
                 except Exception as error:  # noqa: BLE001 - one bad report must end neither link nor training
-                    self._outputs.complain(f"a report from rank {rank} was dropped: {error!r}", "bad report")
+                    self._outputs.complain(
+                        f"a report from rank {rank} was dropped: {error}", f"report of {rank}"
+                    )
                 self._changed.notify_all()
             self._changed.wait_for(lambda: rank in self._queries.answers, hold)
             answer = self._queries.answers.pop(rank, None) if hold else None
@@ -77,7 +79,7 @@ class Collector:
         """Put out rank 0's finished steps, whole if the other ranks finish them within `grace`."""
         with self._changed:
             finished = self._roster.members[0].next_step
-            self._changed.wait_for(lambda: self._roster.complete_below >= finished, grace.left)
+            self._changed.wait_for(lambda: self._complete_below() >= finished, grace.left)
             for step, pending in self._assembler.pending.items():
                 if step < finished:
                     self._entries += pending.unrecorded()
@@ -91,12 +93,7 @@ class Collector:
         roster, began = self._roster, time.monotonic()
         with self._changed:
             while True:
-                # A rank that has steps left may show nothing between two of them.
-                limit = (
-                    patience
-                    if failing
-                    else max(patience, min(2 * self._watchdog.longest_step, _MAX_QUIET_SECONDS))
-                )
+                limit = patience if failing else max(patience, self._time_for_a_step())
                 quiet = time.monotonic() - (began if failing else max(began, roster.last_progress))
                 if not (roster.running and quiet < limit) and (failing or not roster.expects_more):
                     return
@@ -110,9 +107,18 @@ class Collector:
                 self._outputs.complain(text, "still running")
             self._advance(final=True)
 
+    def _complete_below(self) -> float:
+        return self._roster.complete_below(self._assembler.released)
+
+    def _time_for_a_step(self) -> float:
+        """A rank that has steps left may show nothing between two of them. One that waits has none."""
+        halts = [self._roster.members[rank].status.halt for rank in self._roster.running]
+        if all(halt and halt.waiting for halt in halts):
+            return 0
+        return min(2 * self._watchdog.usual_step, _MAX_QUIET_SECONDS)
+
     def _receive(self, rank: int, report: Report, size: int) -> None:
-        if any(step.ranks != [rank] for step in report.steps):
-            raise ValueError("it speaks for another rank")
+        report.check(rank)
         self._roster.note(rank, report)
         for step in report.steps:
             self._kinds.separate(rank, step.totals)
@@ -140,7 +146,7 @@ class Collector:
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
         self._entries += self._lines.due(everything=final)
-        for pending in self._assembler.release(math.inf if final else roster.complete_below):
+        for pending in self._assembler.release(math.inf if final else self._complete_below()):
             self._put_out(pending)
         if final:
             self._entries += self._series.finish()

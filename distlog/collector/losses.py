@@ -8,7 +8,7 @@ from distlog.collector.redaction import redact
 from distlog.collector.roster import Member, Roster
 from distlog.record.entries import Entry, Finding, Line
 from distlog.record.messages import Failure, Status
-from distlog.record.text import duration, one_line
+from distlog.record.text import duration, name_ranks, one_line
 
 # Silence may only mean a call that holds the GIL, as loading data or a GPU's libraries can.
 _SILENT_SECONDS, _SILENT_AT_START_SECONDS, _LEAST_SILENT_SECONDS = 15.0, 120.0, 3.0
@@ -19,54 +19,71 @@ class Losses:
         self._roster = roster
         self._first_step = first_step
         self._hang_after = hang_after
-        self._first_lost: int | None = None
         self._silent: set[int] = set()
+        self._excused: list[Finding] = []
 
     def raised(self, rank: int, failure: Failure) -> Iterator[Entry]:
-        member, summary = self._roster.members[rank], redact(failure.summary)
-        member.fate = f"raised at step {member.status.step}"
-        what = f"raised {summary} ({failure.place})"
-        if failure.from_a_peer:  # it was waiting for a rank that failed, so it is not to blame
-            yield Line(
-                time.time(), one_line(f"rank {rank} lost a peer at step {member.status.step}, and {what}")
-            )
+        member = self._roster.members[rank]
+        when = (f"in {failure.phase} " if failure.phase else "") + f"at step {member.status.step}"
+        what = f"{when} ({failure.place}): {redact(failure.summary)}"
+        if failure.from_a_peer:
+            member.fate = "followed"
+            yield _line(f"rank {rank} lost a peer {what}")
         else:
+            member.fate = "raised"
             evidence = {"cause": "raised", "traceback": [redact(line) for line in failure.traceback]}
-            yield self._finding(rank, f"{what} at step {member.status.step}.", evidence, phase=None)
-            self._first_lost = rank if self._first_lost is None else self._first_lost
+            finding = self._finding(rank, f"raised {what}", evidence, failure.phase)
+            # A script's own handler for the launcher's SIGTERM often calls sys.exit.
+            yield self._unless_excused(finding) if failure.summary.startswith("SystemExit") else finding
+            self._roster.blame((rank,))
 
-    def disconnected(self, rank: int) -> Iterator[Finding]:
+    def disconnected(self, rank: int) -> Iterator[Entry]:
         unheard = Member(self._first_step, Status(self._first_step, "other", 0), time.monotonic())
         member = self._roster.members.setdefault(rank, unheard)
         if member.fate is not None:
             return
-        member.fate = f"died at step {member.status.step}"
-        advice = (
+        if self._roster.just_woke:
+            member.fate = "closed"
+            yield _line(f"rank {rank} closed or died while rank 0 was unresponsive")
+            return
+        member.fate = "died"
+        text = (
+            f"ended without closing, last seen {_whereabouts(member)}. "
             "Look for a signal, the out-of-memory killer or a native crash."
-            if self._first_lost is None
-            else f"Rank {self._first_lost} was lost before it, so the launcher may have ended it."
         )
-        self._first_lost = rank if self._first_lost is None else self._first_lost
-        text = f"ended without closing, last seen {_whereabouts(member)}. {advice}"
-        yield self._finding(rank, text, {"cause": "died"}, member.status.phase)
+        yield self._unless_excused(self._finding(rank, text, {"cause": "died"}, member.status.phase))
+        self._roster.blame((rank,))
 
     def check(self) -> Iterator[Finding]:
-        now = self._roster.now()
-        for rank in self._roster.running:
-            member = self._roster.members[rank]
+        roster = self._roster
+        now = roster.now()
+        if not roster.culprits:  # the job has gone on, so no launcher was ending it
+            excused, self._excused = self._excused, []
+            yield from excused
+        for rank, member in roster.members.items():
             silent = now - member.heard
-            if silent > self._limit(member) and rank not in self._silent:
+            if member.fate is None and silent > self._limit(member) and rank not in self._silent:
                 self._silent.add(rank)
+                roster.blame((rank,))
                 text = (
                     f"has been silent for {duration(silent)}, last seen {_whereabouts(member)}. It is "
                     "frozen, cut off from the network, or in a call that holds the GIL."
                 )
                 yield self._finding(rank, text, {"cause": "silent"}, member.status.phase)
-            elif silent < 1 and rank in self._silent:
+            elif silent < _LEAST_SILENT_SECONDS and rank in self._silent:
                 self._silent.remove(rank)
                 yield Finding(
                     "recovered", (), None, member.status.step, 0.0, f"rank {rank} is back.", {"rank": rank}
                 )
+
+    def _unless_excused(self, finding: Finding) -> Entry:
+        """After one rank's failure, launchers and timeouts end the others."""
+        (rank,), culprits = finding.ranks, self._roster.culprits
+        if not culprits or rank in culprits:
+            return finding
+        self._roster.members[rank].fate = "followed"
+        self._excused.append(finding)
+        return _line(f"rank {rank} ended at step {finding.step}, after the failure of {name_ranks(culprits)}")
 
     def _limit(self, member: Member) -> float:
         limit = _SILENT_SECONDS if member.next_step > self._first_step else _SILENT_AT_START_SECONDS
@@ -78,6 +95,10 @@ class Losses:
         return Finding(
             "lost_rank", (rank,), phase, step, 1.0, one_line(f"rank {rank}{host} {text}"), evidence
         )
+
+
+def _line(text: str) -> Line:
+    return Line(time.time(), one_line(text))
 
 
 def _whereabouts(member: Member) -> str:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 from distlog.record.entries import RankInfo
 from distlog.record.messages import Report, Status
@@ -11,6 +12,12 @@ from distlog.transport.uplink import JOIN_SECONDS
 
 # Rank 0 looks far more often than this. A longer gap means that it was stopped itself.
 _BLACKOUT_SECONDS = 2.5
+# Steps that are reported this soon after a failure may have ended before it.
+_AFTERMATH_SECONDS = 2.0
+
+
+# How a rank left. It "followed" if it ended because another rank had failed.
+Fate = Literal["closed", "raised", "died", "followed"]
 
 
 @dataclass
@@ -18,7 +25,7 @@ class Member:
     next_step: int
     status: Status
     heard: float
-    fate: str | None = None  # how it left
+    fate: Fate | None = None
 
 
 class Roster:
@@ -27,6 +34,8 @@ class Roster:
         self.members: dict[int, Member] = {}
         self.info: dict[int, RankInfo] = {}
         self.last_progress = self._looked = time.monotonic()
+        self.culprits: tuple[int, ...] = ()  # the first to be blamed, until the job goes on
+        self._woke = self._blamed_at = -math.inf
         self._join_deadline: Deadline | None = None
         self._unlisted: list[RankInfo] = []
 
@@ -34,7 +43,9 @@ class Roster:
         now, known = self.now(), self.members.get(rank)
         if known is None or report.status.progress != known.status.progress:
             self.last_progress = now
-        fate = f"closed at step {report.status.step}" if report.closing else known.fate if known else None
+        if known and report.status.step > known.status.step and now > self._blamed_at + _AFTERMATH_SECONDS:
+            self.culprits = ()
+        fate = "closed" if report.closing else known.fate if known else None
         self.members[rank] = Member(report.next_step, report.status, now, fate)
         if report.info is not None:
             self.info[rank] = report.info
@@ -47,11 +58,20 @@ class Roster:
         """The time. What passed while rank 0 was stopped, or held the GIL, counts against nobody."""
         now = time.monotonic()
         if (gap := now - self._looked) > _BLACKOUT_SECONDS:
+            self._woke = now
             self.last_progress += gap
             for member in self.members.values():
                 member.heard += gap
         self._looked = now
         return now
+
+    @property
+    def just_woke(self) -> bool:
+        return self.now() - self._woke < _BLACKOUT_SECONDS
+
+    def blame(self, ranks: tuple[int, ...]) -> None:
+        if not self.culprits:
+            self.culprits, self._blamed_at = ranks, self.now()
 
     def new_info(self, *, final: bool) -> list[RankInfo]:
         """Held back until every rank has come, so that they are listed in order."""
@@ -78,12 +98,15 @@ class Roster:
     def running(self) -> list[int]:
         return [rank for rank, member in self.members.items() if member.fate is None]
 
-    @property
-    def complete_below(self) -> float:
-        """No rank that is waited for has anything more to say about the steps below this."""
+    def complete_below(self, released: int) -> float:
+        """No rank that is waited for has anything more to say about the steps below this.
+
+        A rank that has missed the step `released` is not waited for until it catches up.
+        """
         if self.expects_more:
             return -math.inf
-        return min((self.members[rank].next_step for rank in self.running), default=math.inf)
+        next_steps = (self.members[rank].next_step for rank in self.running)
+        return min((step for step in next_steps if step > released), default=math.inf)
 
     def has_passed(self, rank: int, step: int) -> bool:
         member = self.members.get(rank)

@@ -11,24 +11,28 @@ from distlog.record.text import duration, name_ranks, one_line
 _MAX_PLACES = 3
 
 
-def explain_hang(seconds: float, present: Mapping[int, Status], missing: Mapping[int, str]) -> Finding:
-    """`present` has the ranks that still report, and `missing` says what became of each of the others."""
+def explain_hang(
+    seconds: float, present: Mapping[int, Status], lost: Mapping[int, str], away: Mapping[int, str]
+) -> Finding:
+    """`present` has the ranks that still report. `lost` and `away` say what became of the others.
+
+    A lost rank is the cause. One that is away, as by finishing early, is only if all the others wait.
+    """
     halts = {rank: status.halt or Halt([], "an unknown place") for rank, status in present.items()}
     working = [rank for rank, status in present.items() if status.phase != "wait" and not halts[rank].waiting]
+    missing = lost or ({} if working else away)
     advice = ""
-    if working:
-        # A rank that has issued more collectives waits for its GPU, which in turn waits for a peer.
+    if missing:
+        stuck = []
+    elif working:
+        # A rank that has issued more collectives waits for one of them, or for its GPU, which does.
         fewest = min(halts[rank].collectives for rank in working)
         stuck = [rank for rank in working if halts[rank].collectives == fewest]
-    elif missing:
-        stuck = []
     else:
         stuck = _odd_ones_out(present, halts)
         advice = (
             " All ranks are waiting: check the network, and that they call the same collectives in order."
         )
-    # While somebody is stuck in plain sight, a rank that has left may simply have finished.
-    missing = {rank: fate for rank, fate in missing.items() if not (stuck and fate.startswith("closed"))}
 
     clauses = [f"{name_ranks(ranks)} {fate}" for fate, ranks in _grouped(missing).items()]
     clauses += _places(stuck or ([] if missing else list(present)), present, halts)
@@ -58,7 +62,12 @@ def _odd_ones_out(present: Mapping[int, Status], halts: Mapping[int, Halt]) -> l
     groups = _grouped(
         {rank: (status.step, status.phase, halts[rank].place) for rank, status in present.items()}
     )
-    oddness = {place: (-len(ranks), place[0], place[1] == "backward") for place, ranks in groups.items()}
+    # Where some have reached the wait after backward, those still in backward are at their own work.
+    waits = {step for step, phase, _ in groups if phase == "wait"}
+    oddness = {
+        (step, phase, place): (phase == "backward" and step in waits, -len(ranks), step)
+        for (step, phase, place), ranks in groups.items()
+    }
     ordinary = min(oddness.values())
     return [rank for place, ranks in groups.items() if oddness[place] != ordinary for rank in ranks]
 

@@ -3,14 +3,16 @@
 import re
 import traceback
 
-from distlog.profiling.pulse import place_in
+from distlog.profiling import profiler
+from distlog.profiling.pulse import MODULE_CALL, Frame, place_in
 from distlog.record.messages import Failure
 
 _MAX_LINES, _MAX_LINE_LENGTH = 200, 1000
 # What torch raises on the ranks that were only waiting for the one that failed.
 _FROM_A_PEER = re.compile(
-    r"gloo.*(Connection (closed|reset)|Timed out|(Read|write\w*) error|Broken pipe)|NCCL (error|communicator)"
-    r"|remote process exited|did not come to all_reduce",
+    r"gloo.*(Connection (closed|reset)|Timed out|timeout|(Read|write\w*) error|Broken pipe|Socket.* closed)"
+    r"|NCCL (error|communicator)|remote process exited|monitoredBarrier|Dist(Network|Store)Error"
+    r"|did not come to all_reduce",
     re.IGNORECASE,
 )
 
@@ -19,19 +21,30 @@ def cause_of(error: BaseException | None) -> BaseException | None:
     """The exception behind an exit, or None if the exit is a wanted one."""
     if isinstance(error, SystemExit):  # mp.spawn turns a worker's exception into one of these
         return (error.__context__ or error) if error.code else None
-    return error
+    return None if isinstance(error, GeneratorExit) else error
 
 
-def describe(error: BaseException) -> Failure:
+def describe(error: BaseException, open_phase: str) -> Failure:
     frames = [
         (f.f_code.co_filename, line or 0, f.f_code.co_name)
         for f, line in traceback.walk_tb(error.__traceback__)
     ]
-    summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0][:300]
     lines = "".join(traceback.format_exception(error)).splitlines()[-_MAX_LINES:]
     return Failure(
-        summary,
+        f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")[:300],
         place_in(frames[::-1]),
+        _phase_of(frames) if open_phase == "other" else open_phase,
         [line[:_MAX_LINE_LENGTH] for line in lines],
-        bool(_FROM_A_PEER.search(summary)),
+        # Unindented lines are the messages of the whole chain, and the others are source text.
+        any(_FROM_A_PEER.search(line) for line in lines if not line.startswith(" ")),
     )
+
+
+def _first_line(error: BaseException) -> str:
+    return str(traceback.TracebackException(type(error), error, None)).strip().partition("\n")[0]
+
+
+def _phase_of(frames: list[Frame]) -> str | None:
+    """On its way up, the exception has closed these phases."""
+    files = {file for file, _, _ in frames}
+    return "data" if profiler.__file__ in files else "forward" if MODULE_CALL in files else None

@@ -1,6 +1,5 @@
 """Watches the training thread from the side: whether it gets anywhere, and if not, where it stands."""
 
-import itertools
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -18,14 +18,21 @@ from distlog.record.messages import Halt
 
 _STILL_SECONDS = 0.9
 _MAX_FRAMES = 60
-# Reading or writing this much is progress, as a checkpoint makes. A chatty log is not.
-_PROGRESS_BYTES = 256 << 10
+# Reading or writing this much between two looks is progress, as a checkpoint makes. A chatty log is not.
+_PROGRESS_BYTES = 64 << 10
 _LONGEST_COMPILATION_SECONDS = 1800
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _DISTLOG = str(Path(__file__).parent.parent) + os.sep
-_COMPILING = re.compile(r"_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension")
-_WAITING = re.compile(r"distributed/(?!elastic|checkpoint/filesystem)|nn/parallel/|autograd/|cuda/")
+MODULE_CALL = os.path.join(_TORCH, "nn", "modules", "module.py")
+_COMPILING = re.compile(
+    re.escape(_TORCH) + r"(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)"
+)
+_WAITING = re.compile(
+    re.escape(_TORCH) + r"(distributed/(?!elastic|checkpoint/filesystem)|nn/parallel/|autograd/|cuda/)"
+    f"|{re.escape(_DISTLOG)}(transport|collector)/"
+)
+Frame = tuple[str, int, str]  # file, line, function
 
 
 class Pulse:
@@ -35,7 +42,7 @@ class Pulse:
         self._seen = activity()
         self._active_at = time.monotonic()
         self._extra = 0
-        self._stack: list[tuple[str, int, str]] = []
+        self._stack: list[Frame] = []
         self._bytes = 0
 
     def take(self) -> tuple[int, Halt | None]:
@@ -45,51 +52,59 @@ class Pulse:
             self._seen, self._active_at, self._stack = activity, now, []
         if now - self._active_at < _STILL_SECONDS:
             return activity + self._extra, None
-        earlier, self._stack = self._stack, self._read_stack()
-        moving = bool(earlier) and earlier != self._stack
-        inside_torch = [file.removeprefix(_TORCH) for file, _, _ in self._stack if file.startswith(_TORCH)]
-        evaluating = moving and any(file.startswith("nn") for file in inside_torch)
-        compiling = now - self._active_at < _LONGEST_COMPILATION_SECONDS and any(
-            map(_COMPILING.match, inside_torch)
-        )
-        self._extra += self._moved_bytes() or evaluating or compiling
-        return activity + self._extra, _halt(self._stack, moving)
+        earlier_stack, earlier_bytes = self._stack, self._bytes
+        self._stack, new_module_call = _look(sys._current_frames().get(self.thread.ident or 0))
+        self._bytes = self._bytes_moved()
+        if earlier_stack:
+            compiling = now - self._active_at < _LONGEST_COMPILATION_SECONDS and any(
+                _COMPILING.match(file) for file, _, _ in self._stack
+            )
+            self._extra += new_module_call or compiling or self._bytes - earlier_bytes >= _PROGRESS_BYTES
+        return activity + self._extra, _halt(self._stack, moving=earlier_stack not in ([], self._stack))
 
-    def _read_stack(self) -> list[tuple[str, int, str]]:
-        """Innermost first. No source text: reading it could block on the very disk that the job hangs on."""
-        frame = sys._current_frames().get(self.thread.ident or 0)
-        frames = itertools.islice(traceback.walk_stack(frame), _MAX_FRAMES) if frame else ()
-        return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
-
-    def _moved_bytes(self) -> bool:
+    def _bytes_moved(self) -> int:
         """psutil counts by process, which would include distlog's own writing."""
         try:
             counters = Path(f"/proc/self/task/{self.thread.native_id}/io").read_text().split()
-        except OSError:
-            return False
-        total = int(counters[1]) + int(counters[3])
-        if abs(total - self._bytes) < _PROGRESS_BYTES:
-            return False
-        first_look, self._bytes = not self._bytes, total
-        return not first_look
+            return int(counters[1]) + int(counters[3])
+        except (OSError, IndexError):
+            return 0
 
 
-def place_in(frames: list[tuple[str, int, str]]) -> str:
+def _look(innermost: FrameType | None) -> tuple[list[Frame], bool]:
+    """The stack, innermost first, and whether it has a call of a module that no earlier look saw.
+
+    No source text: reading it could block on the very disk that the job hangs on.
+    """
+    stack, new_module_call = [], False
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
+        if frame.f_code.co_filename == MODULE_CALL:
+            # A flag that only debuggers read serves as the mark. Keeping the frame would keep its tensors.
+            new_module_call |= frame.f_trace_lines
+            frame.f_trace_lines = False
+    return stack, new_module_call
+
+
+def place_in(frames: list[Frame]) -> str:
     """The innermost of these that is the user's code, or failing that, the innermost."""
     own = [frame for frame in frames if not _is_library(frame[0])]
     file, line, function = (own or frames or [("?", 0, "?")])[0]
     return f"{os.path.basename(file)}:{line} in {function}"
 
 
+def _is_standard(file: str) -> bool:
+    return file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
+
+
 def _is_library(file: str) -> bool:
-    standard = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-    return standard or (
-        file.startswith((_TORCH, _DISTLOG, "<frozen")) and not file.startswith(f"{_DISTLOG}demo")
+    return _is_standard(file) or (
+        file.startswith((_TORCH, _DISTLOG)) and not file.startswith(f"{_DISTLOG}demo")
     )
 
 
-def _halt(stack: list[tuple[str, int, str]], moving: bool) -> Halt:
-    innermost = stack[0][0] if stack else ""
-    waiting = innermost.startswith(_TORCH) and bool(_WAITING.match(innermost.removeprefix(_TORCH)))
-    frames = [f"{file}:{line} in {function}" for file, line, function in reversed(stack)]
+def _halt(stack: list[Frame], *, moving: bool) -> Halt:
+    innermost = next((file for file, _, _ in stack if not _is_standard(file)), "")
+    frames = [f"{file}:{line} in {function}" for file, line, function in reversed(stack[:_MAX_FRAMES])]
+    waiting = bool(_WAITING.match(innermost))
     return Halt(frames, place_in(stack), waiting, moving, torch_internals.collectives_issued())

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from distlog.record.entries import RankInfo, Sample, Step
-from distlog.record.values import Number, Total
+from distlog.record.values import BUCKET_LIMITS, Number, Total
 
 
 class Query(Struct, frozen=True):
@@ -43,6 +43,7 @@ class Failure(Struct, frozen=True):
 
     summary: str
     place: str
+    phase: str | None
     traceback: list[str]
     from_a_peer: bool
 
@@ -60,3 +61,19 @@ class Report(Struct, omit_defaults=True):
     query: Query | None = None
     closing: bool = False
     failure: Failure | None = None
+
+    def check(self, sender: int) -> None:
+        """Raises ValueError for what the types allow, and would spoil the run or break a sink."""
+        speakers = [[entry.rank] for entry in (self.info, *self.samples) if entry is not None]
+        if any(ranks != [sender] for ranks in (*speakers, *(step.ranks for step in self.steps))):
+            raise ValueError("it speaks for another rank")
+        if self.query is not None and not all(total.weight > 0 for total in self.query.totals.values()):
+            raise ValueError("a value of its all_reduce has no weight")
+        for step in self.steps:
+            if not 0 <= step.step < self.next_step:
+                raise ValueError(f"it holds step {step.step}, which it has not reached")
+            for name, histogram in step.histograms.items():
+                if not all(
+                    0 <= at < len(BUCKET_LIMITS) and count > 0 for at, count in histogram.counts.items()
+                ):
+                    raise ValueError(f"the histogram {name!r} has a bucket out of range")

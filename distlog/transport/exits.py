@@ -3,7 +3,6 @@
 Its link cannot: its DataLoader workers hold the socket open for seconds, and torchrun ends rank 0 sooner.
 """
 
-import contextlib
 import os
 import select
 import threading
@@ -28,8 +27,12 @@ class ExitWatch:
     def add(self, address: str, on_exit: Callable[[], None]) -> None:
         space, _, pid = address.rpartition("/")
         if space and space == self._space:
-            with contextlib.suppress(OSError, AttributeError):  # a kernel or a Python without pidfd
+            try:
                 self._watched[os.pidfd_open(int(pid))] = on_exit
+            except ProcessLookupError:
+                on_exit()
+            except (OSError, AttributeError):  # a kernel or a Python without pidfd
+                pass
 
     def run(self, stop: threading.Event) -> None:
         while self._space and not stop.is_set():

@@ -90,7 +90,8 @@ class Hub:
                 while True:  # until the rank hangs up, or `close` interrupts
                     link.serve(partial(self._receiver.serve, caller.rank))
         except RuntimeError:
-            self._lose(caller.rank)
+            if link is not None:  # otherwise the rank may be well, and out of reach
+                self._lose(caller.rank)
         finally:
             if link is not None:
                 link.release()

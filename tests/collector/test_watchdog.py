@@ -1,0 +1,121 @@
+"""The limits that take minutes to reach, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from distlog.collector import roster
+from distlog.collector.losses import Losses
+from distlog.collector.watchdog import Watchdog
+from distlog.record.entries import Start, Step
+from distlog.record.messages import Halt, Report, Status
+
+TICK = 0.5
+
+
+class Job:
+    """Two ranks that report every tick. Rank 1 waits for rank 0."""
+
+    def __init__(self, monkeypatch, hang_after=None, start_step=0, total_steps=None):
+        self.now, self.step, self.progress = 0.0, start_step, 0
+        monkeypatch.setattr(roster, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.roster = roster.Roster(2)
+        self.watchdog = Watchdog(self.roster, Start(0, "", 2, start_step, 1, total_steps), hang_after)
+        self.losses = Losses(self.roster, start_step, hang_after)
+        self.tick()
+
+    def tick(self, ranks=(1, 0), moving=False):
+        self.now += TICK
+        for rank in ranks:
+            halt = Halt([], "train.py:1 in main", waiting=rank == 1, moving=moving)
+            self.roster.note(rank, Report(self.step, Status(self.step, "other", self.progress, halt)))
+        return [*self.losses.check(), *self.watchdog.check()]
+
+    def train(self, *seconds):
+        for one in seconds:
+            self.watchdog.add(Step(self.step, 0, [0], times={"other": [round(one * 1e6)]}))
+            self.step += 1
+        self.progress += 1
+        return self.tick()
+
+    def seconds_until(self, kind, most=6000, **options):
+        for ticks in range(1, int(most / TICK)):
+            if any(finding.kind == kind for finding in self.tick(**options)):
+                return ticks * TICK
+        return None
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "limit"),
+    [
+        pytest.param({}, [], 900, id="start-up"),
+        pytest.param({"start_step": 500}, [1], 900, id="start-up of a resumed run"),
+        pytest.param({}, [800, 0.1, 0.1], 60, id="a long first step does not count"),
+        pytest.param({}, [1, 100, 1], 300, id="three times the longest step"),
+        pytest.param({}, [1, 100, *[1] * 10_100], 60, id="which is forgotten in time"),
+        pytest.param({"total_steps": 3}, [1, 1, 1], 900, id="after the last step"),
+        pytest.param({"hang_after": 10}, [], 10, id="given, at start-up"),
+        pytest.param({"hang_after": 10}, [1, 100, 100], 10, id="given, with long steps"),
+        pytest.param({"hang_after": float("inf")}, [1, 1], None, id="turned off"),
+    ],
+)
+def test_the_limit_adapts_unless_it_is_given(monkeypatch, options, steps, limit):
+    job = Job(monkeypatch, **options)
+    job.train(*steps)
+
+    assert job.seconds_until("hang") == limit
+
+
+def test_a_stack_that_keeps_changing_gets_five_times_as_long(monkeypatch):
+    job = Job(monkeypatch)
+    job.train(1, 1)
+
+    assert job.seconds_until("hang", moving=True) == 300
+
+
+def test_progress_within_a_step_puts_off_a_hang(monkeypatch):
+    job = Job(monkeypatch)
+    job.train(1, 1)
+    for _ in range(100):
+        assert job.seconds_until("hang", most=50) is None
+        job.train()
+
+    assert job.seconds_until("hang") == 60
+
+
+def test_a_hang_is_said_once_and_only_a_step_ends_it(monkeypatch):
+    job = Job(monkeypatch)
+    job.train(1, 1)
+    assert job.seconds_until("hang") == 60
+
+    assert job.seconds_until("hang", most=120) is None
+    assert job.train() == []
+    (recovered,) = job.train(180)
+    assert recovered.message.startswith("the job moves again after 3m")
+    assert recovered.message.endswith(" at step 2, held up by rank 0.")
+
+
+def test_the_time_for_which_rank_0_was_stopped_counts_against_nobody(monkeypatch):
+    job = Job(monkeypatch)
+    job.train(1, 1)
+    job.now += 3600
+
+    assert job.tick(ranks=[0]) == []
+    assert job.seconds_until("hang") == 60
+
+
+@pytest.mark.parametrize(("steps", "hang_after", "limit"), [([], None, 120), ([1], None, 15), ([], 0.1, 3)])
+def test_silence_is_borne_longer_at_start_up(monkeypatch, steps, hang_after, limit):
+    job = Job(monkeypatch, hang_after)
+    job.train(*steps)
+
+    assert job.seconds_until("lost_rank", ranks=[0]) == limit + TICK
+
+
+def test_a_waiting_rank_that_a_timeout_ends_during_a_hang_is_not_blamed(monkeypatch):
+    job = Job(monkeypatch, hang_after=10)
+    assert job.seconds_until("hang") == 10
+
+    (line,) = job.losses.disconnected(1)
+    assert line.text == "rank 1 ended at step 0, after the failure of rank 0"
+    assert job.seconds_until("lost_rank", ranks=[0]) is None

@@ -1,0 +1,156 @@
+"""Ranks that finish early, start late, never log or talk nonsense. None of them is lost."""
+
+import time
+
+import msgspec
+import pytest
+import torch
+import torch.distributed as dist
+
+import distlog
+from distlog.collector import assembler, roster
+from distlog.record.entries import Trouble
+from tests.faults.test_hangs import findings
+from tests.processes import run_ranks
+from tests.runs import event_points, eventually, points, stored
+
+
+def log_steps(run, steps, pause=0):
+    for _ in range(steps):
+        time.sleep(pause)
+        run.log({"rank": run.rank})
+        run.step()
+
+
+def coverage(folder, steps):
+    return [distlog.read(folder).ranks_at(step) for step in range(steps)]
+
+
+def troubles(folder):
+    return [trouble.text for trouble in stored(folder, Trouble)]
+
+
+def drawn(folder):
+    return len(event_points(folder).get("rank", ()))
+
+
+def finish_in_turn(rank, folder):
+    with distlog.init(folder) as run:
+        run.all_reduce()
+        log_steps(run, [2, 1, 2][rank])
+        if rank == 2:  # for longer than rank 0's close would wait for a rank that does nothing
+            log_steps(run, 30, pause=0.1)
+            eventually(lambda: run.log({"other": 1}) or drawn(folder) == 32)
+        run.close(timeout=2)
+
+
+def test_rank_0_keeps_writing_for_a_rank_that_outlasts_it(tmp_path):
+    run_ranks(3, finish_in_turn, tmp_path)
+
+    assert coverage(tmp_path, 32) == [[0, 1, 2], [0, 2], *[[2]] * 30]
+    assert points(tmp_path)["rank"] == [(0, 1), (1, 1), *((step, 2) for step in range(2, 32))]
+    assert findings(tmp_path) == troubles(tmp_path) == []
+
+
+def stop_without_closing(rank, folder):
+    assembler.PATIENCE_SECONDS = 1
+    run = distlog.init(folder)
+    run.all_reduce()
+    log_steps(run, 1 if rank else 5)
+    seconds = None
+    if rank == 0:
+        eventually(lambda: drawn(folder) == 5)
+        assembler.PATIENCE_SECONDS = 1000  # a rank that was left behind is not waited for again
+        log_steps(run, 1)
+        eventually(lambda: drawn(folder) == 6)
+        began = time.monotonic()
+        run.close(timeout=1)
+        seconds = time.monotonic() - began
+    dist.barrier()
+    run.close()
+    return seconds
+
+
+def test_a_rank_that_stops_without_closing_holds_up_neither_points_nor_the_exit(tmp_path):
+    seconds, _ = run_ranks(2, stop_without_closing, tmp_path)
+
+    assert seconds < 8
+    assert coverage(tmp_path, 6) == [[0, 1], *[[0]] * 5]
+    assert troubles(tmp_path) == ["rank 1 had not closed when rank 0 did, and may have logged more"]
+    assert findings(tmp_path) == []
+
+
+def start_late(rank, folder, join_seconds):
+    roster.JOIN_SECONDS = join_seconds
+    if rank == 1:
+        dist.barrier()
+    with distlog.init(folder) as run:
+        log_steps(run, 2)
+        if rank == 0:
+            eventually(lambda: drawn(folder) == 2)
+            dist.barrier()
+        run.all_reduce()
+        log_steps(run, 1)
+
+
+@pytest.mark.parametrize("join_seconds", [0.5, pytest.param(roster.JOIN_SECONDS, marks=pytest.mark.slow)])
+def test_the_values_of_a_rank_that_starts_late_are_merged_by_read(tmp_path, join_seconds):
+    run_ranks(2, start_late, tmp_path, join_seconds)
+
+    assert event_points(tmp_path) == {"rank": [(0, 0), (1, 0), (2, 0.5)]}
+    assert points(tmp_path) == {"rank": [(0, 0.5), (1, 0.5), (2, 0.5)]}
+    assert coverage(tmp_path, 3) == [[0, 1]] * 3
+    assert "step 0 came too late from rank 1" in troubles(tmp_path)[-1]
+    assert findings(tmp_path) == []
+
+
+def leave_out_rank_1(rank, folder):
+    roster.JOIN_SECONDS = 3
+    if rank != 1:
+        with distlog.init(folder) as run:
+            log_steps(run, 2)
+            if rank == 0:
+                eventually(lambda: coverage(folder, 2) == [[0, 2]] * 2)
+
+
+def test_a_rank_that_never_calls_init_is_left_out(tmp_path):
+    run_ranks(3, leave_out_rank_1, tmp_path)
+
+    assert points(tmp_path) == {"rank": [(0, 1), (1, 1)]}
+    assert troubles(tmp_path)[0].endswith(": does every rank call distlog.init?")
+    assert findings(tmp_path) == []
+
+
+def report_with(**fields):
+    step = {"type": "step", "step": 0, "wall_time": 0.0, "ranks": [1], **fields}
+    status = {"step": 1, "phase": "other", "progress": 0}
+    return msgspec.msgpack.encode({"next_step": 1, "status": status, "steps": [step]})
+
+
+MALFORMED = [
+    (b"\xc1 garbage", "malformed"),
+    (report_with(ranks=[0]), "speaks for another rank"),
+    (report_with(totals={"rank": ["mean", 1.0, 0, 1]}), "no weight"),
+    (report_with(histograms={"h": [{10**6: 1}, 0.0, 1.0, 1.0, 1.0, 0]}), "bucket out of range"),
+    (report_with(step=10**9), "has not reached"),
+]
+
+
+def talk_nonsense(rank, folder):
+    for number, (message, _) in enumerate(MALFORMED):
+        with distlog.init(folder / str(number)) as run:
+            for _ in range(2 * rank):
+                run._recorder().destination.post(message)
+            run.histogram("h", torch.ones(1))
+            log_steps(run, 2)
+
+
+def test_a_malformed_report_is_one_named_warning_and_later_ones_still_count(tmp_path):
+    run_ranks(2, talk_nonsense, tmp_path)
+
+    for number, (_, fault) in enumerate(MALFORMED):
+        (warning,) = troubles(folder := tmp_path / str(number))
+        assert warning.startswith("a report from rank 1 was dropped: ")
+        assert fault in warning
+        assert points(folder) == event_points(folder) == {"rank": [(0, 0.5), (1, 0.5)]}
+        assert findings(folder) == []
