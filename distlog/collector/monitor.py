@@ -25,7 +25,7 @@ class Monitor:
         self._said: set[tuple[str, object]] = set()
 
     def add(self, step: Step) -> None:
-        self._recent.append(Step(step.step, step.wall_time, step.ranks, times=step.times))
+        self._recent.append(Step(step.step, step.wall_time, step.ranks, times=step.times, gauges=step.gauges))
         self._changed = True
 
     def slow_ranks(self, *, final: bool) -> Iterator[Finding]:

@@ -48,9 +48,11 @@ class Step(_Entry, frozen=True, omit_defaults=True):
     histograms: dict[str, Histogram] = {}
     # Microseconds in each phase, one for each of `ranks`; all zero for a rank that never ended the step.
     times: dict[str, list[int]] = {}
+    # Also one for each of `ranks`: `tokens`, the work done, and `gc`, the seconds spent collecting garbage.
+    gauges: dict[str, list[Number]] = {}
 
     def __post_init__(self) -> None:
-        if any(len(times) != len(self.ranks) for times in self.times.values()):
+        if any(len(times) != len(self.ranks) for times in (*self.times.values(), *self.gauges.values())):
             raise ValueError(f"the times of step {self.step} do not match its ranks")
         if not all(total.weight > 0 for total in self.totals.values()):
             raise ValueError(f"a value of step {self.step} has no weight")
@@ -148,15 +150,17 @@ def merge_steps(parts: list[Step]) -> Step:
     if len(parts) == 1:
         return parts[0]
     parts = sorted(parts, key=lambda part: part.ranks)
-    phases = dict.fromkeys(phase for part in parts for phase in part.times)
     return Step(
         parts[0].step,
         max(part.wall_time for part in parts),
         [rank for part in parts for rank in part.ranks],
         merge_by_name(part.totals for part in parts),
         merge_by_name(part.histograms for part in parts),
-        {
-            phase: [time for part in parts for time in part.times.get(phase) or [0] * len(part.ranks)]
-            for phase in phases
-        },
+        _side_by_side([(part.times, len(part.ranks)) for part in parts]),
+        _side_by_side([(part.gauges, len(part.ranks)) for part in parts]),
     )
+
+
+def _side_by_side(parts: list[tuple[dict[str, list[Any]], int]]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for columns, _ in parts for name in columns)
+    return {name: [x for columns, ranks in parts for x in columns.get(name) or [0] * ranks] for name in names}

@@ -23,6 +23,8 @@ class Timings:
     phases: tuple[str, ...]
     seconds: Floats
     info: Mapping[int, RankInfo] = field(default_factory=dict)
+    # By step and rank, where known: `tokens`, the work done, and `gc`, the seconds spent collecting garbage.
+    gauges: Mapping[str, Floats] = field(default_factory=dict)
 
     def phase(self, name: str) -> Floats:
         """Seconds in one phase, by step and rank."""
@@ -36,7 +38,8 @@ class Timings:
         return np.asarray(self.seconds.sum(axis=2))
 
     def __getitem__(self, rows: slice) -> "Timings":
-        return replace(self, steps=self.steps[rows], seconds=self.seconds[rows])
+        gauges = {name: values[rows] for name, values in self.gauges.items()}
+        return replace(self, steps=self.steps[rows], seconds=self.seconds[rows], gauges=gauges)
 
 
 def timings_of(parts: Sequence[Step], info: Mapping[int, RankInfo]) -> Timings:
@@ -46,9 +49,13 @@ def timings_of(parts: Sequence[Step], info: Mapping[int, RankInfo]) -> Timings:
     phases = (*STANDARD_PHASES, *sorted({name for part in parts for name in part.times} - {*STANDARD_PHASES}))
     rows, columns = ({value: index for index, value in enumerate(axis)} for axis in (steps, ranks))
     seconds = np.zeros((len(steps), len(ranks), len(phases)))
+    gauges = {name: np.zeros(seconds.shape[:2]) for name in {name for part in parts for name in part.gauges}}
     for part in parts:
+        cells = rows[part.step], [columns[rank] for rank in part.ranks]
+        for name, values in part.gauges.items():
+            gauges[name][cells] = values
         absent = [0] * len(part.ranks)
         by_phase = np.array([part.times.get(phase, absent) for phase in phases], dtype=np.float64)
-        seconds[rows[part.step], [columns[rank] for rank in part.ranks]] = by_phase.T / 1e6
+        seconds[cells] = by_phase.T / 1e6
     seconds[seconds.sum(axis=2) == 0] = np.nan
-    return Timings(tuple(steps), tuple(ranks), phases, seconds, dict(info))
+    return Timings(tuple(steps), tuple(ranks), phases, seconds, dict(info), gauges)
