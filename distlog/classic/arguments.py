@@ -26,8 +26,8 @@ def count(name: str, values: Any) -> Histogram:
     return histogram.histogram_from(counted.values)
 
 
-def step_number(step: Any) -> int:
-    return 0 if step is None else whole_number("step", number("step", step) // 1, least=-(2**62))
+def step_number(step: Any, name: str = "step") -> int:
+    return 0 if step is None else whole_number(name, number(name, step) // 1, least=-(2**62))
 
 
 def checked_tag(tag: Any) -> str:

@@ -1,8 +1,10 @@
 """The `writer` of the classic classes: tensorboardX's methods, on distlog's own event sink."""
 
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,12 +12,13 @@ from typing import Any
 from tensorboardX import FileWriter, SummaryWriter
 
 from distlog.classic.arguments import checked_tag, count, number, step_number
-from distlog.collector.outputs import Outputs
+from distlog.collector.outputs import Outputs, warn
 from distlog.exiting import call_at_exit
 from distlog.record.entries import Entry, Given, Histograms, RawEvent, Shown
 from distlog.sinks.tensorboard import TensorBoardSink
 from distlog.training.writing import is_writer
 from distlog.transport.threads import Deadline
+from distlog.world import find_world
 
 _PATIENCE_SECONDS = 5.0
 
@@ -25,7 +28,13 @@ class EventWriter(SummaryWriter):  # type: ignore[misc]
 
     def __init__(self, folder: Path, outputs: "Outputs | _OwnFile") -> None:
         self._outputs = outputs
+        self._warned_of: set[str] = set()
         super().__init__(str(folder))
+
+    @property
+    def writes(self) -> bool:
+        """False in a process that learnt only after making this writer that it is not rank 0."""
+        return not isinstance(self._outputs, _OwnFile) or self._outputs.writes
 
     def add_scalar(
         self, tag: str, scalar_value: Any, global_step: Any = None, walltime: float | None = None, **_: Any
@@ -43,15 +52,20 @@ class EventWriter(SummaryWriter):  # type: ignore[misc]
         **_: Any,
     ) -> None:
         """`bins` is ignored: the buckets are fixed."""
-        histograms = {checked_tag(tag): count(tag, values)}
-        self._outputs.put([Histograms(step_number(global_step), float(walltime or time.time()), histograms)])
+        tag, step, counted = checked_tag(tag), step_number(global_step), count(tag, values)
+        if counted.nonfinite and tag not in self._warned_of:
+            self._warned_of.add(tag)
+            warn(
+                f"the histogram {tag!r} leaves out NaN and inf: {counted.nonfinite:,} of them at step {step}"
+            )
+        self._outputs.put([Histograms(step, float(walltime or time.time()), {tag: counted})])
 
     def flush(self) -> None:
         super().flush()
         self._outputs.flush(Deadline(_PATIENCE_SECONDS))
 
     def close(self) -> None:
-        """As with tensorboardX's writer, a later call still writes."""
+        """As with tensorboardX's writer, a later call still writes, unless its `Logger` is closed."""
         super().close()
         if isinstance(self._outputs, _OwnFile):
             self._outputs.close()
@@ -68,6 +82,8 @@ class EventWriter(SummaryWriter):  # type: ignore[misc]
 
 class InertWriter:
     """The `writer` on every other rank: the same methods, which do nothing."""
+
+    writes = False
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_") or not hasattr(SummaryWriter, name):
@@ -93,29 +109,40 @@ class _OwnFile:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._outputs: Outputs | None = self._open()
+        self._by_pid: dict[int, Outputs] = {}  # a forked child lacks its parent's thread
+        folder.mkdir(parents=True, exist_ok=True)
+        if not rank_may_come_later():
+            self.put([])
+
+    @cached_property
+    def writes(self) -> bool:
+        """Decided once, since a spawned process forgets its rank with its process group."""
+        return is_writer()
 
     def put(self, entries: Sequence[Entry]) -> None:
-        self._outputs = self._outputs or self._open()
-        self._outputs.put(entries)
+        if self.writes:
+            (self._by_pid.get(os.getpid()) or self._open()).put(entries)
 
     def flush(self, deadline: Deadline) -> None:
-        if self._outputs is not None:
-            self._outputs.flush(deadline)
+        if outputs := self._by_pid.get(os.getpid()):
+            outputs.flush(deadline)
 
     def close(self) -> None:
-        if self._outputs is not None:
+        if outputs := self._by_pid.pop(os.getpid(), None):
             self._cancel_exit()
-            self._outputs.close(_PATIENCE_SECONDS)
-            self._outputs = None
+            outputs.close(_PATIENCE_SECONDS)
 
     def _open(self) -> Outputs:
-        self._folder.mkdir(parents=True, exist_ok=True)
         sink = TensorBoardSink(self._folder, self._folder, f"{time.time_ns() % 10**9:09d}.{os.getpid()}")
-        outputs = Outputs()
+        outputs = self._by_pid[os.getpid()] = Outputs()
         outputs.add(f"the TensorBoard file in {self._folder}", sink, kinds=Shown | RawEvent, on_disk=True)
         self._cancel_exit = call_at_exit(self.close)
         return outputs
+
+
+def rank_may_come_later() -> bool:
+    """A child of `mp.spawn` learns its rank only from `init_process_group`."""
+    return find_world() is None and multiprocessing.parent_process() is not None
 
 
 def open_writer(folder: Path) -> Any:

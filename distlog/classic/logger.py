@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from distlog.classic.arguments import number, step_number
 from distlog.classic.logger_run import File, LoggerRun
 from distlog.collector import setup
 from distlog.collector.redaction import HIDDEN, is_secret, redact
+from distlog.exiting import call_at_exit
 from distlog.training.options import all_options
 from distlog.training.writing import PathName, as_path
 
@@ -28,16 +30,25 @@ class Logger:
         if not isinstance(exp_name, str) or not 0 < len(exp_name.encode(errors="replace")) <= 200:
             raise ValueError(f"exp_name must be a string of 1 to 200 bytes, not {exp_name!r}")
         name = re.sub(r"[/\\\x00-\x1f]", "_", exp_name)
-        folder = as_path("base_dir", base_dir) / f"{time.strftime(_STAMP)}_{name}"
-        self._run = LoggerRun(folder, name, None if rank_id in (None, -1) else int(rank_id or 0))
+        stamp = time.strftime(_STAMP)
+        folder = as_path("base_dir", base_dir).expanduser().absolute() / f"{stamp}_{name}"
+        self._run = LoggerRun(folder, name, max(0, step_number(rank_id, "rank_id")))  # -1 is no launcher
         self._began = time.monotonic()
         self._last_batch = (0, -1)  # epoch and step
         self._step_offset = 0
         self._unfinished_line = ""
-        self.rank_id = self._run.rank
-        self.writer = self._run.writer
-        if self.rank_id == 0:
-            self._section("meta", f"Experiment: {exp_name}", [f"Start time: {self.exp_start_time}"])
+        self._cancel_exit = call_at_exit(self.close)
+        self._section("meta", f"Experiment: {exp_name}", [f"Start time: {stamp}"])
+
+    @property
+    def rank_id(self) -> int:
+        """The global rank where there is one, and otherwise the argument."""
+        return self._run.rank
+
+    @property
+    def writer(self) -> Any:
+        """Has tensorboardX's methods, which do nothing off rank 0."""
+        return self._run.writer
 
     @property
     def log_dir(self) -> str:
@@ -68,7 +79,7 @@ class Logger:
         file: Any = None,
         flush: bool = False,
     ) -> None:
-        if file is not None:
+        if file not in (None, sys.stdout, sys.stderr):
             if self.rank_id == 0:
                 print(*args, sep=sep, end=end, file=file, flush=flush)
             return
@@ -80,11 +91,11 @@ class Logger:
     def log_for_env(self, env_info: Any = None) -> None:
         if env_info is None:
             env_info = setup.describe_setup() | setup.allowed_environment() if self.rank_id == 0 else {}
-        self._section("meta", "Environment Information", _lines(env_info))
+        self._section("meta", "Environment Information", _lines(env_info, redacted=True))
 
     def log_for_opts(self, options: Any) -> None:
         ordered = dict(sorted(all_options(options).items(), key=lambda item: str(item[0])))
-        self._section("meta", "Options", [f"  - {line}" for line in _lines(ordered)])
+        self._section("meta", "Options", [f"  - {line}" for line in _lines(ordered, redacted=True)])
 
     def log_for_data(
         self, tra_data: Any, val_data: Any, tra_len: int, val_len: int, num_workers: int
@@ -101,7 +112,8 @@ class Logger:
             listed = optimizers if isinstance(optimizers, Iterable) else [optimizers]
             optimizers = {f"optimizer {index}": optimizer for index, optimizer in enumerate(listed)}
         lines = []
-        for name, optimizer in optimizers.items():
+        for name, given in optimizers.items():
+            optimizer = given[0] if isinstance(given, tuple | list) and given else given  # with its scheduler
             if not hasattr(optimizer, "param_groups"):
                 raise TypeError(
                     f"optimizers must be an optimizer, or a list or dict of them, not {optimizer!r}"
@@ -116,10 +128,11 @@ class Logger:
         self, epoch: int, batch_step: int, loss: Any, data_t: Any, fp_t: Any, bp_t: Any, losses: Any = None
     ) -> None:
         """Write rank 0's line and scalars, and send every rank's times to rank 0 for diagnosis."""
-        epoch, batch_step = step_number(epoch), step_number(batch_step)
+        epoch, batch_step = step_number(epoch, "epoch"), step_number(batch_step, "batch_step")
         data, forward, backward = _time("data_t", data_t), _time("fp_t", fp_t), _time("bp_t", bp_t)
         if not isinstance(losses, Mapping | None):
             raise TypeError(f"losses must be a dict or None, not {type(losses).__name__}")
+        loss = number("loss", loss) if self.rank_id == 0 else None  # the others need not wait for their GPU
         step = self._overall_step(epoch, batch_step)
         self._run.end_step(step, {"data": data, "forward": forward, "backward": backward})
         if self.rank_id == 0:
@@ -128,7 +141,7 @@ class Logger:
                     self.writer.add_scalar(name, value, step)
             self._run.write(
                 "trainlog",
-                f"epoch:{epoch:4d} step:{batch_step:7d}| loss:{number('loss', loss):8.4f}| "
+                f"epoch:{epoch:4d} step:{batch_step:7d}| loss:{loss:8.4f}| "
                 f"data={data:.3f} fp={forward:.3f} bp={backward:.3f}",
             )
 
@@ -141,7 +154,8 @@ class Logger:
 
     def log_for_epoch(self, epoch: int, epoch_time: Any, end_epoch: int) -> None:
         """`epoch` counts from 1, so that `end_epoch - epoch` are left."""
-        end = time.localtime(time.time() + _time("epoch_time", epoch_time) * max(0, end_epoch - epoch))
+        left = max(0, number("end_epoch", end_epoch) - number("epoch", epoch))
+        end = time.localtime(time.time() + _time("epoch_time", epoch_time) * left)
         minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
         so_far = f"{minutes // 60:02d}h{minutes % 60:02d}m{seconds:02d}s"
         self._run.write(
@@ -152,6 +166,7 @@ class Logger:
         """Also runs at exit."""
         if self._unfinished_line:
             self.print()
+        self._cancel_exit()
         self._run.close()
 
     def _overall_step(self, epoch: int, batch_step: int) -> int:
@@ -166,18 +181,27 @@ class Logger:
         self._run.write(file, "\n".join([_RULE, f"# {title}", *lines]))
 
 
-def _lines(content: Any) -> list[str]:
+def _lines(content: Any, *, redacted: bool = False) -> list[str]:
     if isinstance(content, Mapping):
-        return [f"{key}: {_shown(str(key), value)}" for key, value in content.items()]
+        return [
+            f"{key}: {_redacted(str(key), value) if redacted else _shown(value)}"
+            for key, value in content.items()
+        ]
     if isinstance(content, str) or not isinstance(content, Iterable) or isinstance(content, torch.nn.Module):
         return [] if content is None else [str(content)]
     return [str(line).rstrip("\n") for line in content]
 
 
-def _shown(key: str, value: Any) -> str:
+def _redacted(key: str, value: Any) -> str:
     if is_secret(key) and not isinstance(value, bool | None):
         return HIDDEN
-    return redact(str(value.item() if isinstance(value, torch.Tensor) and _is_scalar(value) else value))
+    return redact(_shown(value))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, torch.Tensor) and _is_scalar(value):
+        return f"{value.item():.7g}" if value.is_floating_point() else str(value.item())
+    return str(value)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from distlog.classic.arguments import checked_tag, number, step_number
-from distlog.classic.event_writer import open_writer
+from distlog.classic.event_writer import InertWriter, open_writer
 from distlog.training.options import option
 from distlog.training.writing import PathName, as_path, is_writer, replacing
 
 
 class TBXWrapper:
-    """Does nothing until `configure`. Every rank keeps its own `logobj`, and global rank 0 alone writes."""
+    """Opens nothing until `configure`. Every rank keeps its own `logobj`, and global rank 0 alone writes."""
 
     def __init__(self) -> None:
         self.writer: Any = None
@@ -38,8 +38,7 @@ class TBXWrapper:
         self._configured().add_histogram(name, val, step)
 
     def save_log(self, filename: PathName = "log.pth.tar") -> None:
-        self._configured()
-        if is_writer():
+        if self._configured().writes:
             folder = option(self.opt, "logger_name") or self.logger_name
             with replacing(Path(as_path("opt.logger_name", folder), filename)) as file:
                 torch.save(dict(self.logobj), file)
@@ -49,6 +48,7 @@ class TBXWrapper:
             self.writer.close()
 
     def _configured(self) -> Any:
-        if self.writer is None:
+        """Scripts often configure on rank 0 alone, and log on every rank."""
+        if self.writer is None and is_writer():
             raise RuntimeError("this TBXWrapper has no folder yet: call configure(logger_name) first")
-        return self.writer
+        return self.writer or InertWriter()

@@ -16,6 +16,7 @@ from distlog.transport.collective import Group, gather_states
 
 MAX_PHASES = 200
 MAX_PHASE_LENGTH = 100
+_NOT_COPIED = ("timeline", "watcher", "_phases")
 Item = TypeVar("Item")
 
 
@@ -74,23 +75,23 @@ class Profiler:
     def tic(self) -> None:
         """Set the mark."""
         self._stopwatch.tic()
-        self.timeline.claim("other")
+        self._claim("other")
 
     def toc(self, name: str) -> None:
         """Book the time since the mark to `name`, and set the mark."""
         self.phase(name)  # checks the name
         self._stopwatch.toc(name)
-        self.timeline.claim(str.__str__(name))
+        self._claim(str.__str__(name))
 
     def start(self) -> None:
         """Begin a round, dropping one that was not ended."""
         self._stopwatch.start()
-        self.timeline.claim("other")
+        self._claim("other")
 
     def end(self) -> None:
         """Add this round to `meters`, and begin the next."""
         self._stopwatch.end()
-        self.timeline.claim("other")
+        self._claim("other")
 
     def __str__(self) -> str:
         return "  ".join(f"{name}: {meter}" for name, meter in self.meters.items())
@@ -107,6 +108,18 @@ class Profiler:
         for name in dict.fromkeys(name for states in by_rank for name in states):
             merged.meters[name] = TimeMeter.merged([states[name] for states in by_rank if name in states])
         return merged
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same rounds, and watches nothing."""
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Profiler.__init__(self)
+        vars(self).update(state)
+
+    def _claim(self, name: str) -> None:
+        if self.timeline.on_training_thread():
+            self.timeline.claim(name)
 
     def _new_phase(self, name: str) -> "_Phase":
         if not (isinstance(name, str) and 0 < len(name) <= MAX_PHASE_LENGTH and name.isprintable()):

@@ -1,0 +1,9 @@
+"""Ranks as `mp.spawn` starts them: nothing tells them who they are before `init_process_group`."""
+
+import torch.distributed as dist
+
+NO_LAUNCHER = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def join_group(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/.store", rank=rank, world_size=2)
