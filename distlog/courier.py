@@ -1,27 +1,24 @@
 """Every rank's background thread: packs what the training thread has finished, and sends it to rank 0."""
 
+import math
 import threading
-import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from distlog.collector.outputs import warn
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling.clocks import Lap
-from distlog.profiling.system import SystemSampler
+from distlog.profiling.observer import Observer
 from distlog.record import codec
-from distlog.record.entries import RankInfo, Sample, Step
-from distlog.record.messages import Failure, Query, Report, Status
+from distlog.record.entries import RankInfo, Step
+from distlog.record.messages import Failure, Query, Report
 from distlog.transport.link import MAX_MESSAGE_BYTES
 from distlog.transport.threads import Deadline, start_thread
 
 TICK_SECONDS = 0.5
-SAMPLE_SECONDS = 5.0
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
-Item = TypeVar("Item")
 
 
 class Destination(Protocol):
@@ -44,24 +41,20 @@ class EndedStep(NamedTuple):
     wall_time: float
     meters: StepMeters
     lap: Lap
+    gc_seconds: float
 
 
 class Courier:
     """It makes no CUDA call: all that it is given is already on the host."""
 
-    def __init__(
-        self, info: RankInfo, first_step: int, destination: Destination, status: Callable[[], Status]
-    ) -> None:
+    def __init__(self, info: RankInfo, first_step: int, destination: Destination, observer: Observer) -> None:
         self.info = info
-        self.gpu_memory: dict[str, float] = {}
         self._destination = destination
-        self._status = status
+        self._observer = observer
         self._next_step = first_step
         self._steps: deque[EndedStep] = deque()
         self._lines: deque[tuple[int, str]] = deque()
-        self._samples: deque[Sample] = deque()
         self._sent_info: RankInfo | None = None
-        self._sampler = SystemSampler()
         self._dropped = 0
         self._sending = threading.RLock()
         self._wake = threading.Event()
@@ -81,7 +74,12 @@ class Courier:
         self._wake.set()
 
     def send(
-        self, query: Query | None = None, *, closing: bool = False, failure: Failure | None = None
+        self,
+        query: Query | None = None,
+        *,
+        on_tick: bool = False,
+        closing: bool = False,
+        failure: Failure | None = None,
     ) -> None:
         """Post all that is waiting. This never waits for another rank or the disk."""
         with self._sending:
@@ -91,6 +89,12 @@ class Courier:
             while self._next_step <= last_step or len(report.lines) == _MAX_LINES:
                 self._post(report)
                 report = self._report()
+            if on_tick or closing:  # reading /proc is no work for a training step
+                report.stays, report.vitals = (
+                    self._observer.stacks.take(),
+                    self._observer.vitals(final=closing),
+                )
+                report.samples = self._observer.samples(self.info.rank, self._next_step, final=closing)
             report.query, report.closing, report.failure = query, closing, failure
             self._post(report)
 
@@ -98,7 +102,7 @@ class Courier:
         self._stopped = True
         self._wake.set()
         self._thread.join(patience)
-        self._sample()
+        self._observer.close()
         self.send(closing=True, failure=failure)
         delivered = self._destination.close(patience, failing=failing)
         if self._dropped and self.info.rank:
@@ -107,37 +111,34 @@ class Courier:
             self._warn("did not get all of its values to rank 0, which has closed, died or never called init")
 
     def _run(self) -> None:
-        sample_due = Deadline(SAMPLE_SECONDS)
         while not self._stopped:
             try:
-                if not sample_due.left:
-                    sample_due = Deadline(SAMPLE_SECONDS)
-                    self._sample()
-                self.send()
+                self.send(on_tick=True)
             except Exception as error:  # noqa: BLE001 - the heartbeat must outlive any one report
                 self._warn(f"could not pack a report: {error!r}")
             self._wake.wait(TICK_SECONDS)
             self._wake.clear()
-
-    def _sample(self) -> None:
-        values = self._sampler.sample() | self.gpu_memory
-        self._samples.append(Sample(self.info.rank, self._next_step, time.time(), values))
 
     def _report(self) -> Report:
         steps: list[Step] = []
         troubles: set[str] = set()
         values = 0
         while self._steps and len(steps) < _MAX_STEPS and values < _MAX_VALUES:
-            step, wall_time, meters, lap = self._steps.popleft()
+            step, wall_time, meters, lap, gc_seconds = self._steps.popleft()
             meters.add_up()
             times = {phase: [max(1, round(seconds * 1e6))] for phase, seconds in lap.seconds.items()}
-            steps.append(Step(step, wall_time, [self.info.rank], meters.totals, meters.histograms, times))
+            tokens = meters.totals.get("tokens")
+            gauges = {"gc": round(gc_seconds, 5), "tokens": tokens.result if tokens else 0}
+            known = {name: [value] for name, value in gauges.items() if 0 < value < math.inf}
+            steps.append(
+                Step(step, wall_time, [self.info.rank], meters.totals, meters.histograms, times, known)
+            )
             troubles |= meters.troubles
             values += len(meters.totals) + 100 * len(meters.histograms)
             self._next_step = step + 1
         info = None if self.info == self._sent_info else self.info
-        lines, samples = _take(self._lines, _MAX_LINES), _take(self._samples, _MAX_LINES)
-        return Report(self._next_step, self._status(), info, steps, lines, samples, sorted(troubles))
+        lines = [self._lines.popleft() for _ in range(min(len(self._lines), _MAX_LINES))]
+        return Report(self._next_step, self._observer.status(), info, steps, lines, troubles=sorted(troubles))
 
     def _post(self, report: Report) -> None:
         if self._dropped and report.closing:
@@ -164,7 +165,3 @@ class Courier:
         if not self._warned:
             self._warned = True
             warn(f"rank {self.info.rank} {text}")
-
-
-def _take(queue: deque[Item], most: int) -> list[Item]:
-    return [queue.popleft() for _ in range(min(len(queue), most))]

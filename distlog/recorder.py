@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
-from distlog.courier import SAMPLE_SECONDS, Courier, Destination, EndedStep
+from distlog.courier import Courier, Destination, EndedStep
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling import failure, system
 from distlog.profiling.clocks import Lap
+from distlog.profiling.observer import Observer
 from distlog.profiling.profiler import Profiler
-from distlog.profiling.pulse import Pulse
 from distlog.record import codec
 from distlog.record.entries import RankInfo
-from distlog.record.messages import Answer, Query, Status
+from distlog.record.messages import Answer, Query
 from distlog.record.text import name_ranks
 from distlog.record.values import Number
 from distlog.transport.store import StoreFinder
@@ -30,6 +30,7 @@ from distlog.world import World
 # Time for rank 0's answer to arrive after its own timeout.
 _ANSWER_SLACK_SECONDS = 3.0
 _FAILING_PATIENCE_SECONDS = 1.5
+_LOOK_SECONDS = 5.0
 _decode_answer = codec.decoder(Answer)
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
 _run_numbers = itertools.count()
@@ -47,9 +48,9 @@ class Recorder:
         self._query_ids = itertools.count()
         self._next_look = 0.0
         self._lock = threading.RLock()  # for users who log from several threads, or from a signal handler
-        self._pulse = Pulse(lambda: self._calls + profiler.timeline.changes)
         self.destination = _open_destination(options, world)
-        self.courier = Courier(self._info(), self.step, self.destination, self._status)
+        self._observer = Observer(profiler.timeline, lambda: self.step, lambda: self._calls)
+        self.courier = Courier(self._info(), self.step, self.destination, self._observer)
 
     def add(self, call: LogCall | HistogramCall) -> None:
         with self._lock:
@@ -63,16 +64,16 @@ class Recorder:
             now = time.time()
             self._end(lap, now)
             self._calls += 1
-            self._pulse.thread = threading.current_thread()
+            self._observer.pulse.thread = threading.current_thread()
             if now >= self._next_look:
-                self._next_look = now + SAMPLE_SECONDS
+                self._next_look = now + _LOOK_SECONDS
                 self.look_at_device()
             self._hand_over()
 
     def look_at_device(self) -> None:
         self.courier.info = self._info()
         if (device := self._profiler.timeline.device) is not None:
-            self.courier.gpu_memory = system.gpu_memory(device)
+            self._observer.look_at_gpu(device)
 
     def all_reduce(self, timeout: float) -> dict[str, Number]:
         deadline, answer_deadline = Deadline(timeout), Deadline(timeout + _ANSWER_SLACK_SECONDS)
@@ -125,7 +126,9 @@ class Recorder:
         self.courier.close(patience, report, failing=error is not None)
 
     def _end(self, lap: Lap, wall_time: float) -> None:
-        self._in_flight.append(EndedStep(self.step, wall_time, self._meters, lap))
+        self._in_flight.append(
+            EndedStep(self.step, wall_time, self._meters, lap, self._observer.garbage.take())
+        )
         self._meters = StepMeters(self.world.rank)
         self.step += 1
 
@@ -144,9 +147,6 @@ class Recorder:
             timeline.use_gpu(gpu)
         device, hidden_waits = str(timeline.device or "cpu"), self._profiler.watcher.hidden_waits
         return RankInfo(self.world.rank, socket.gethostname(), os.getpid(), device, self._stage, hidden_waits)
-
-    def _status(self) -> Status:
-        return Status(self.step, self._profiler.timeline.phase, *self._pulse.take())
 
 
 def _open_destination(options: Options, world: World) -> Destination:

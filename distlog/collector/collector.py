@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from distlog.collector.assembler import Assembler, Pending
 from distlog.collector.kinds import Kinds
@@ -15,9 +15,11 @@ from distlog.collector.progress import ProgressMeter
 from distlog.collector.queries import Queries
 from distlog.collector.roster import Roster
 from distlog.collector.series import Series
+from distlog.collector.summary import Summary
 from distlog.collector.watchdog import Watchdog
+from distlog.collector.witness import Witness
 from distlog.record import codec
-from distlog.record.entries import Entry, Start, merge_steps
+from distlog.record.entries import Entry, Finding, Start, merge_steps
 from distlog.record.messages import Report
 from distlog.record.text import name_ranks
 from distlog.transport.threads import Deadline
@@ -44,6 +46,8 @@ class Collector:
         self._series = Series(start.every, self._kinds)
         self._progress = ProgressMeter(start)
         self._monitor = Monitor(self._roster)
+        self._witness = Witness(self._roster)
+        self._summary = Summary()
         self._watchdog = Watchdog(self._roster, start, hang_after)
         self._losses = Losses(self._roster, start.start_step, hang_after)
         self._entries: list[Entry] = [start]
@@ -71,7 +75,7 @@ class Collector:
     def disconnected(self, rank: int) -> None:
         with self._changed:
             if lost := list(self._losses.disconnected(rank)):
-                self._outputs.put(lost)  # first, since the launcher is about to end this rank too
+                self._put(lost)  # first, since the launcher is about to end this rank too
                 self._advance()
                 self._changed.notify_all()
 
@@ -106,6 +110,7 @@ class Collector:
                 text = f"{name_ranks(running)} had not closed when rank 0 did, and may have logged more"
                 self._outputs.complain(text, "still running")
             self._advance(final=True)
+            self._outputs.put(self._summary.lines())
 
     def _complete_below(self) -> float:
         return self._roster.complete_below(self._assembler.released)
@@ -120,6 +125,7 @@ class Collector:
     def _receive(self, rank: int, report: Report, size: int) -> None:
         report.check(rank)
         self._roster.note(rank, report)
+        self._witness.note(rank, report)
         for step in report.steps:
             self._kinds.separate(rank, step.totals)
             self._kinds.separate(rank, step.histograms)
@@ -151,11 +157,15 @@ class Collector:
         if final:
             self._entries += self._series.finish()
         self._entries += self._progress.due(final=final)
-        self._entries += self._monitor.slow_ranks(final=final)
+        self._entries += map(self._witness.explain, self._monitor.slow_ranks(final=final))
         if not final:
             self._entries += [*self._losses.check(), *self._watchdog.check()]
             self._heartbeat()
         entries, self._entries = self._entries, []
+        self._put(entries)
+
+    def _put(self, entries: Sequence[Entry]) -> None:
+        self._summary.note(entry for entry in entries if isinstance(entry, Finding))
         self._outputs.put(entries)
 
     def _put_out(self, pending: Pending) -> None:
@@ -166,9 +176,8 @@ class Collector:
         if step.step >= self._shown_below:
             self._shown_below = step.step + 1
             self._entries += self._series.add(step)
-            self._progress.add(step)
-            self._monitor.add(step)
-            self._watchdog.add(step)
+            for reader in (self._progress, self._monitor, self._witness, self._watchdog, self._summary):
+                reader.add(step)
         else:
             self._entries += self._series.add_late(step)
             self._outputs.complain(

@@ -2,8 +2,6 @@
 
 import os
 import re
-import sys
-import sysconfig
 import threading
 import time
 import traceback
@@ -11,9 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
-import torch
-
 from distlog import torch_internals
+from distlog.profiling.frames import DISTLOG, TORCH, innermost_frame, is_library, is_standard
 from distlog.record.messages import Halt
 
 _STILL_SECONDS = 0.9
@@ -22,15 +19,13 @@ _MAX_FRAMES = 60
 _PROGRESS_BYTES = 64 << 10
 _LONGEST_COMPILATION_SECONDS = 1800
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_DISTLOG = str(Path(__file__).parent.parent) + os.sep
-MODULE_CALL = os.path.join(_TORCH, "nn", "modules", "module.py")
+MODULE_CALL = os.path.join(TORCH, "nn", "modules", "module.py")
 _COMPILING = re.compile(
-    re.escape(_TORCH) + r"(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)"
+    re.escape(TORCH) + r"(_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|utils/cpp_extension)"
 )
 _WAITING = re.compile(
-    re.escape(_TORCH) + r"(distributed/(?!elastic|checkpoint/filesystem)|nn/parallel/|autograd/|cuda/)"
-    f"|{re.escape(_DISTLOG)}(transport|collector)/"
+    re.escape(TORCH) + r"(distributed/(?!elastic|checkpoint/filesystem)|nn/parallel/|autograd/|cuda/)"
+    f"|{re.escape(DISTLOG)}(transport|collector)/"
 )
 Frame = tuple[str, int, str]  # file, line, function
 
@@ -53,7 +48,7 @@ class Pulse:
         if now - self._active_at < _STILL_SECONDS:
             return activity + self._extra, None
         earlier_stack, earlier_bytes = self._stack, self._bytes
-        self._stack, new_module_call = _look(sys._current_frames().get(self.thread.ident or 0))
+        self._stack, new_module_call = _look(innermost_frame(self.thread))
         self._bytes = self._bytes_moved()
         if earlier_stack:
             compiling = now - self._active_at < _LONGEST_COMPILATION_SECONDS and any(
@@ -88,23 +83,13 @@ def _look(innermost: FrameType | None) -> tuple[list[Frame], bool]:
 
 def place_in(frames: list[Frame]) -> str:
     """The innermost of these that is the user's code, or failing that, the innermost."""
-    own = [frame for frame in frames if not _is_library(frame[0])]
+    own = [frame for frame in frames if not is_library(frame[0])]
     file, line, function = (own or frames or [("?", 0, "?")])[0]
     return f"{os.path.basename(file)}:{line} in {function}"
 
 
-def _is_standard(file: str) -> bool:
-    return file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in file
-
-
-def _is_library(file: str) -> bool:
-    return _is_standard(file) or (
-        file.startswith((_TORCH, _DISTLOG)) and not file.startswith(f"{_DISTLOG}demo")
-    )
-
-
 def _halt(stack: list[Frame], *, moving: bool) -> Halt:
-    innermost = next((file for file, _, _ in stack if not _is_standard(file)), "")
+    innermost = next((file for file, _, _ in stack if not is_standard(file)), "")
     frames = [f"{file}:{line} in {function}" for file, line, function in reversed(stack[:_MAX_FRAMES])]
     waiting = bool(_WAITING.match(innermost))
     return Halt(frames, place_in(stack), waiting, moving, torch_internals.collectives_issued())

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,10 +14,11 @@ class SystemSampler:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._worker_cpu: dict[psutil.Process, float] = {}
-        self._time = time.monotonic()
+        self._time = self._workers_found = time.monotonic()
         self._counters = self._read_counters()
 
-    def sample(self) -> dict[str, float]:
+    def sample(self, *, find_workers: bool = True) -> dict[str, float]:
+        """Finding new workers reads every process of the host, so it need not be done each time."""
         now, counters = time.monotonic(), self._read_counters()
         elapsed = max(now - self._time, 1e-3)
         values = {
@@ -29,7 +31,7 @@ class SystemSampler:
         with contextlib.suppress(OSError, psutil.Error):
             values["memory_bytes"] = self._process.memory_info().rss
             values["host_memory_percent"] = psutil.virtual_memory().percent
-            values.update(self._sample_workers(elapsed))
+            values.update(self._sample_workers(elapsed, find_workers))
         return values
 
     def _read_counters(self) -> dict[str, float]:
@@ -42,20 +44,36 @@ class SystemSampler:
         with contextlib.suppress(OSError):
             if net := psutil.net_io_counters():
                 counters.update(net_received_bytes_per_s=net.bytes_recv, net_sent_bytes_per_s=net.bytes_sent)
+        with contextlib.suppress(OSError, AttributeError):
+            counters["host_iowait_percent"] = 100 * psutil.cpu_times().iowait
+        with contextlib.suppress(OSError, IndexError):  # nanoseconds in the run queue, which psutil lacks
+            counters["cpu_wait_percent"] = int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e7
+        with contextlib.suppress(OSError, RuntimeWarning):  # which -W error would raise
+            counters["swap_in_bytes_per_s"] = psutil.swap_memory().sin
         return counters
 
-    def _sample_workers(self, elapsed: float) -> dict[str, float]:
+    def _sample_workers(self, elapsed: float, find: bool) -> dict[str, float]:
         """The processes that this rank has started, which are mostly its DataLoader's."""
+        known, since_found = self._worker_cpu, self._time - self._workers_found
         cpu, memory = {}, 0
-        for worker in self._process.children(recursive=True):
+        for worker in self._process.children(recursive=True) if find else known:
             with contextlib.suppress(psutil.Error):  # it has just ended
                 cpu[worker] = sum(worker.cpu_times()[:2])
                 memory += worker.memory_info().rss
-        used = sum(seconds - self._worker_cpu.get(worker, 0) for worker, seconds in cpu.items())
-        self._worker_cpu = cpu
+        percents = [
+            100
+            * (
+                (seconds - known[worker]) / elapsed
+                if worker in known
+                else seconds / max(since_found, elapsed)
+            )
+            for worker, seconds in cpu.items()
+        ]
+        self._worker_cpu, self._workers_found = cpu, self._time if find else self._workers_found
         return {
             "workers": len(cpu),
-            "workers_cpu_percent": 100 * used / elapsed,
+            "workers_cpu_percent": sum(percents),
+            "busiest_worker_percent": max(percents, default=0),
             "workers_memory_bytes": memory,
         }
 

@@ -52,7 +52,7 @@ class Step(_Entry, frozen=True, omit_defaults=True):
     gauges: dict[str, list[Number]] = {}
 
     def __post_init__(self) -> None:
-        if any(len(times) != len(self.ranks) for times in (*self.times.values(), *self.gauges.values())):
+        if {*map(len, self.times.values()), *map(len, self.gauges.values())} - {len(self.ranks)}:
             raise ValueError(f"the times of step {self.step} do not match its ranks")
         if not all(total.weight > 0 for total in self.totals.values()):
             raise ValueError(f"a value of step {self.step} has no weight")

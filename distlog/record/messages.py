@@ -38,6 +38,15 @@ class Status(Struct, frozen=True, omit_defaults=True):
     halt: Halt | None = None
 
 
+class Stay(Struct, frozen=True, array_like=True, gc=False):
+    """Sampled time of the training thread at one line of the user's code."""
+
+    step: int
+    phase: str
+    line: str
+    seconds: float
+
+
 class Failure(Struct, frozen=True):
     """The exception that ends a rank."""
 
@@ -59,6 +68,8 @@ class Report(Struct, omit_defaults=True):
     samples: list[Sample] = []
     troubles: list[str] = []
     query: Query | None = None
+    stays: list[Stay] = []
+    vitals: dict[str, float] = {}
     closing: bool = False
     failure: Failure | None = None
 

@@ -182,7 +182,9 @@ def test_start_step_supersedes_the_points_from_there_on(tmp_path):
     assert points(tmp_path)["x"] == event_points(tmp_path)["x"] == expected
     assert points(tmp_path)["only 1"][-1] == (99, 0)
     assert distlog.read(tmp_path).timings.steps == tuple(range(120))
-    assert log_lines(tmp_path)[-1].startswith("step 120/200 |")
+    progress, summary, _ = log_lines(tmp_path)[-3:]
+    assert progress.startswith("step 120/200 |")
+    assert summary.startswith("summary: 20 steps of ")
 
 
 def test_resuming_from_an_earlier_step_supersedes_every_later_attempt(tmp_path):
