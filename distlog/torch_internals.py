@@ -56,6 +56,22 @@ def enclosing_ddp() -> DistributedDataParallel | None:
     return wrapper
 
 
+# The methods of an FSDP2 parameter group that start a collective or wait for one.
+FSDP_WAITS = ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
+
+
+def fsdp_groups(module: Any) -> list[tuple[object, list[torch.Tensor]]] | None:
+    """A `fully_shard` module's parameter groups, each with the parameters that nothing else shards.
+
+    None if this version of torch keeps them in another way.
+    """
+    with contextlib.suppress(AttributeError):
+        groups = module._get_fsdp_state()._fsdp_param_groups
+        if all(hasattr(group, name) for group in groups for name in FSDP_WAITS):
+            return [(g, [p.sharded_param for p in g.fsdp_params if not p.is_dtensor]) for g in groups]
+    return None
+
+
 def default_store() -> "Store":
     store: Store = dist.distributed_c10d._get_default_store()
     return store

@@ -2,11 +2,13 @@
 
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounter
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -91,6 +93,31 @@ def find_wrapper(rank):
 
 def test_the_enclosing_ddp_is_known_only_inside_its_forward():
     assert run_ranks(1, find_wrapper) == [True]
+
+
+def trace_fsdp(rank):
+    model, running, seen = fully_shard(torch.nn.Linear(2, 2)), [], []
+    [(group, parameters)] = torch_internals.fsdp_groups(model)
+    assert list(map(id, parameters)) == list(map(id, model.parameters()))
+
+    def noted(name, method, *arguments):
+        before = torch_internals.collectives_issued()
+        method(*arguments)
+        running.append(name)
+        seen.append(torch_internals.collectives_issued() - before)
+
+    for name in torch_internals.FSDP_WAITS:
+        setattr(group, name, partial(noted, name, getattr(group, name)))
+    before = torch_internals.collectives_issued()
+    (model(torch.ones(2)) * 2).sum().backward()
+    assert sum(seen) == torch_internals.collectives_issued() - before >= 2
+    dist.barrier()
+    return set(running)
+
+
+def test_fsdp_communicates_only_in_methods_that_it_looks_up_on_the_group():
+    assert run_ranks(2, trace_fsdp) == [set(torch_internals.FSDP_WAITS)] * 2
+    assert torch_internals.fsdp_groups(torch.nn.Linear(1, 1)) is None
 
 
 def make_pair(rank):

@@ -11,11 +11,9 @@ from torch.utils.hooks import RemovableHandle
 
 from distlog import torch_internals
 from distlog.profiling.backward import BackwardTimer
+from distlog.profiling.fsdp import ShardTimer
 from distlog.profiling.hooks import Hook
 from distlog.profiling.timeline import Timeline
-
-# These wait for other ranks layer by layer, inside forward and backward.
-_WAIT_INSIDE = {"SyncBatchNorm", "FSDPModule", "FullyShardedDataParallel"}
 
 
 class Watcher:
@@ -23,6 +21,8 @@ class Watcher:
         self.hidden_waits = False
         self._timeline = timeline
         self._backward = BackwardTimer(timeline)
+        self._shards = ShardTimer(timeline)
+        self._not_yet_called: weakref.WeakSet[Module] = weakref.WeakSet()
         self._watched: weakref.WeakSet[object] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
 
@@ -30,9 +30,9 @@ class Watcher:
         for module in model.modules():
             if module is model or isinstance(module, DistributedDataParallel):
                 self._watch_module(module)
-            self.hidden_waits |= any(kind.__name__ in _WAIT_INSIDE for kind in type(module).__mro__)
+        self.hidden_waits |= self._shards.watch(model)
+        self._not_yet_called.add(model)
         for parameter in model.parameters():
-            self.hidden_waits |= type(parameter).__name__ == "DTensor"
             if parameter.is_cuda:
                 self._timeline.use_gpu(parameter.device)
 
@@ -48,6 +48,7 @@ class Watcher:
         while self._handles:
             self._handles.pop().remove()
         self._backward.detach()
+        self._shards.detach()
         self._watched.clear()
 
     def _watch_module(self, module: Module) -> None:
@@ -76,6 +77,9 @@ class Watcher:
         if torch_internals.current_backward_pass() is not None:  # a checkpoint is being recomputed
             self._backward.begin()
             return
+        if module in self._not_yet_called:  # it may have been sharded since it was watched
+            self._not_yet_called.remove(module)
+            self.hidden_waits |= self._shards.watch(module)
         # The user may have watched the model before wrapping it, or watched `ddp.module`.
         if (ddp := torch_internals.enclosing_ddp()) is not None:
             self._watch_module(ddp)

@@ -135,17 +135,3 @@ def copy_and_fail(rank):
 
 def test_neither_a_copy_nor_an_exception_leaves_a_trace():
     assert run_ranks(2, copy_and_fail) == [({"other"}, "other")] * 2
-
-
-def watch_fsdp(rank):
-    from torch.distributed.fsdp import fully_shard
-
-    profiler, model = Profiler(), fully_shard(Model(Sleep(), []))
-    profiler.watch(model)
-    model(torch.ones(3, 4)).sum().backward()
-    dist.barrier()
-    return profiler.watcher.hidden_waits, set(profiler.timeline.end_lap().seconds)
-
-
-def test_fsdp_is_timed_and_marked_as_hiding_its_waits():
-    assert run_ranks(2, watch_fsdp) == [(True, {"forward", "backward", "other"})] * 2

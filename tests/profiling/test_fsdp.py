@@ -1,0 +1,177 @@
+"""Own work against waiting under FSDP2, on two gloo ranks of which rank 1 is slow."""
+
+import contextlib
+import statistics
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import distlog
+from distlog import torch_internals
+from distlog.diagnosis.verdict import diagnose
+from distlog.profiling.profiler import Profiler
+from tests.processes import run_ranks
+from tests.profiling.parts import Sleep
+
+pytestmark = pytest.mark.timeout(300)  # one job runs many cases, and compiling is slow on a busy machine
+
+DELAY = 0.12
+PHASES = ["data", "forward", "backward", "optimizer"]
+EVERYDAY = [*PHASES, "forward watch_first"]
+RARER = [
+    "data prefetch",
+    "forward prefetch",
+    "backward accumulate",
+    "backward checkpoint",
+    "backward reentrant",
+    "backward replicas",
+    "forward compile_blocks",
+    "backward compile_blocks",
+    "forward compile_outside",
+    "backward compile_outside",
+]
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Model(nn.Module):
+    def __init__(self, sleep, options=()):
+        super().__init__()
+        self.first, self.sleep, self.head = nn.Linear(4, 4), sleep, nn.Linear(4, 4)
+        self.blocks = nn.ModuleList(Block(4, 4) for _ in range(2))
+        self.options = options
+
+    def forward(self, x):
+        x = self.sleep(self.blocks[0](self.first(x)))
+        if "checkpoint" in self.options or "reentrant" in self.options:
+            return self.head(checkpoint(self.blocks[1], x, use_reentrant="reentrant" in self.options))
+        return self.head(self.blocks[1](x))
+
+
+def train(rank, case, profiler, delay, steps=4, end_step=None):
+    phase, *options = case.split()
+    torch.manual_seed(0)
+    sleep = Sleep(delay * (phase == "forward"), delay * (phase == "backward"))
+    model = sharded = Model(sleep, options)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    if "compile" in case:
+        torch.compiler.reset()
+        sleep.forward = torch.compiler.disable(sleep.forward)
+    if profiler and "watch_first" in options:
+        profiler.watch(model)
+    mesh = init_device_mesh("cpu", (2,))
+    if "replicas" in options:
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    for block in model.blocks:
+        if "compile_blocks" in options:
+            block.compile(backend=backend)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    if "prefetch" in options:
+        model.set_modules_to_forward_prefetch(list(model.blocks))
+    if "compile_outside" in options:
+        model = torch.compile(model, backend=backend)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_post_hook(lambda *_: time.sleep(delay * (phase == "optimizer")))
+    if profiler:
+        profiler.watch(nn.Identity() if "watch_first" in options else model, optimizer)
+    torch.manual_seed(rank)
+    laps = []
+    for _ in range(steps):
+        with profiler.phase("data") if profiler else contextlib.nullcontext():
+            time.sleep(delay * (phase == "data"))
+        for last in [False] * ("accumulate" in options) + [True]:
+            sharded.set_requires_gradient_sync(last)
+            model(torch.randn(3, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if end_step:
+            end_step()
+        elif profiler:
+            assert (profiler.timeline.phase, profiler.watcher.hidden_waits) == ("other", False)
+            laps.append(profiler.timeline.end_lap().seconds)
+    dist.barrier()
+    return laps[1:], ([parameter.to_local().tolist() for parameter in sharded.parameters()], graphs)
+
+
+def train_all(rank, cases):
+    return {
+        case: (*train(rank, case, Profiler(), DELAY * rank), train(rank, case, None, 0)[1]) for case in cases
+    }
+
+
+@pytest.mark.parametrize("cases", [EVERYDAY, pytest.param(RARER, marks=pytest.mark.slow)])
+def test_the_slow_rank_works_while_its_peer_waits_and_no_weight_or_graph_changes(cases):
+    trained = run_ranks(2, train_all, cases, timeout=280)
+    for case in cases:
+        waiting, slow = (results[case][0] for results in trained)
+        assert min(lap[case.split()[0]] for lap in slow) >= DELAY, case
+        assert statistics.median(lap["wait"] for lap in waiting) > DELAY / 2, case
+        assert min(sum(lap.values()) - lap["wait"] for lap in waiting) < DELAY / 2, case
+        for _, watched, plain in (results[case] for results in trained):
+            assert watched == plain, case
+            assert bool(watched[1]) == ("compile" in case)
+
+
+def logged(rank, folder, phase):
+    with distlog.init(folder) as run:
+        train(rank, phase, run.profiler, DELAY * rank, steps=48, end_step=run.step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", PHASES)
+def test_the_slow_rank_is_named_with_its_phase_and_its_peer_never(tmp_path, phase):
+    run_ranks(2, logged, tmp_path, phase, timeout=200)
+    run = distlog.read(tmp_path)
+    for findings in run.findings, diagnose(run.timings):
+        assert {(found.kind, found.ranks, found.phase) for found in findings if found.ranks} == {
+            ("straggler", (1,), phase)
+        }
+
+
+def hides_waits(model):
+    profiler = Profiler()
+    profiler.watch(model)
+    return profiler.watcher.hidden_waits
+
+
+def survey(rank):
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+
+    def split():
+        return parallelize_module(nn.Linear(4, 4), mesh["tensor"], ColwiseParallel())
+
+    assert hides_waits(split())
+    assert hides_waits(fully_shard(split(), mesh=mesh["data"]))
+    assert hides_waits(fully_shard(nn.SyncBatchNorm(4), mesh=mesh["tensor"]))
+
+    profiler, model = Profiler(), fully_shard(Model(Sleep()), mesh=mesh["tensor"])
+    for _ in range(2):
+        profiler.watch(model)
+    assert not profiler.watcher.hidden_waits
+    profiler.watcher.detach()
+    model(torch.ones(3, 4)).sum().backward()
+    assert set(profiler.timeline.end_lap().seconds) == {"other"}
+
+    torch_internals.FSDP_WAITS += ("a_method_of_another_version",)
+    assert hides_waits(model)
+    dist.barrier()
+
+
+def test_waits_are_called_hidden_only_where_they_are_and_detaching_ends_the_timing():
+    run_ranks(2, survey)
