@@ -1,7 +1,6 @@
 """Rows and numbers from a CSV file as people and spreadsheets save it."""
 
 import csv
-import io
 import math
 import re
 from collections.abc import Iterator
@@ -20,8 +19,8 @@ class Table:
     Whatever is wrong raises a ValueError, which is about the line that `line` then gives.
     """
 
-    def __init__(self, text: str, required: tuple[str, ...], optional: tuple[str, ...]) -> None:
-        self._lines = io.StringIO(text, newline="")
+    def __init__(self, lines: Iterator[str], required: tuple[str, ...], optional: tuple[str, ...]) -> None:
+        self._lines = lines
         self._columns = required + optional
         self._header_line, self.delimiter, self._header = self._find_header(required)
         self._reader = csv.reader(self._lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)

@@ -1,9 +1,12 @@
 """Timings from any source, as a CSV file with a row for each step, rank and phase."""
 
 import csv
+import io
 import math
 import os
+import unicodedata
 from array import array
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,27 +20,29 @@ from distlog.record.timings import Floats, Timings
 
 MAX_BYTES = 200_000_000
 MAX_CELLS = 20_000_000  # steps x ranks x phases, which a small but sparse file can pass too
+_REQUIRED, _OPTIONAL = ("step", "rank", "phase", "seconds"), ("stage", "host", "tokens")
 
 
 def read_timings(path: str | os.PathLike[str]) -> Timings:
     """Raises RecordError, with the cause and the line, for a file that cannot be read with certainty."""
     try:
-        table = Table(_text_of(Path(path)), ("step", "rank", "phase", "seconds"), ("stage", "host", "tokens"))
+        table = Table(_lines_of(Path(path)), _REQUIRED, _OPTIONAL)
         return _without_partial_steps(_arrange(*_read_rows(table)))
     except (ValueError, csv.Error) as error:
         raise RecordError(f"{path}: {error}") from None
 
 
-def _text_of(path: Path) -> str:
+def _lines_of(path: Path) -> Iterator[str]:
     with path.expanduser().open("rb") as file:
         # A pipe has no size.
         if os.fstat(file.fileno()).st_size > MAX_BYTES or len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise ValueError(f"the file is over the limit of {MAX_BYTES // 10**6} MB: keep fewer steps")
     try:
-        return data.decode("utf-8-sig")
+        data.decode()  # a stream's error would not say where in the file it is
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: this is not UTF-8 text: save the file as CSV in UTF-8") from None
+    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", newline="")
 
 
 def _read_rows(table: Table) -> tuple[Floats, tuple[str, ...], dict[int, RankInfo]]:
@@ -58,7 +63,7 @@ def _read_rows(table: Table) -> tuple[Floats, tuple[str, ...], dict[int, RankInf
             if host and hosts.setdefault(rank, host) != host:
                 raise ValueError(f"rank {rank} is on host {host!r}, but was on {hosts[rank]!r} above")
             if seconds:
-                index = phases.setdefault(phase.lower(), len(phases))
+                index = phases.setdefault(unicodedata.normalize("NFKC", phase).lower(), len(phases))
                 count = counts.read(tokens) if tokens else math.nan
                 rows.extend((table.line, step, rank, index, times.read(seconds), count))
     except (ValueError, csv.Error) as error:
@@ -77,9 +82,8 @@ def _arrange(rows: Floats, names: tuple[str, ...], info: dict[int, RankInfo]) ->
     (steps, row), (ranks, column) = (np.unique(values, return_inverse=True) for values in (step, rank))
     shape = len(steps), len(ranks), len(names)
     if math.prod(shape) > MAX_CELLS:
-        raise ValueError(
-            f"{shape[0]} steps x {shape[1]} ranks x {shape[2]} phases is over the limit of {MAX_CELLS:,} times"
-        )
+        size = "{} steps x {} ranks x {} phases".format(*shape)
+        raise ValueError(f"{size} is over the limit of {MAX_CELLS:,} times: keep fewer steps")
 
     def spread(values: Floats, cells: tuple[NDArray[np.int64], ...], fault: str) -> Floats:
         """One value a cell. Rows that share a cell must agree."""
@@ -111,14 +115,14 @@ def _without_partial_steps(timings: Timings) -> Timings:
     theirs. Then the rank's whole step is unknown.
     """
     has = ~np.isnan(timings.seconds)
-    seconds, present = np.nan_to_num(timings.seconds), has.any(axis=2, keepdims=True)
+    seconds, present = np.nan_to_num(timings.seconds), np.asarray(has.any(axis=2, keepdims=True))
     wall, usual = seconds.sum(axis=2), 2 * has.sum(axis=0) > present.sum(axis=0)
     stages = np.array([timings.info[r].stage or "" if r in timings.info else "" for r in timings.ranks])
     for stage in (stages == name for name in set(stages)):
         shared = 2 * has[:, stage].sum(axis=1, keepdims=True) >= present[:, stage].sum(axis=1, keepdims=True)
-        lacks = (~has[:, stage] & (usual[stage] | shared)).any(axis=2)
-        whole = np.fmax.reduce(np.where(lacks, np.nan, wall[:, stage]), axis=1, keepdims=True)
-        wall[:, stage] *= ~lacks | (wall[:, stage] >= 0.99 * whole)
+        lacks_own, lacks_peers = ((~has[:, stage] & due).any(axis=2) for due in (usual[stage], shared))
+        whole = np.fmax.reduce(np.where(lacks_own, np.nan, wall[:, stage]), axis=1, keepdims=True)
+        wall[:, stage] *= ~(lacks_own | lacks_peers) | (wall[:, stage] >= 0.99 * whole)
     seconds[wall == 0] = np.nan
     if not (kept := wall.any(axis=1)).any():
         raise ValueError("no rank has a step with all of its phases and a time above zero")

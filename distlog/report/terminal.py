@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from rich.console import Group
 from rich.text import Text
 
@@ -27,6 +28,9 @@ def _summary(analysis: Analysis) -> Iterator[Text]:
         f"Steps {steps[0]}-{steps[-1]} on {len(ranks)} ranks took {analysis.slowdown:.2f}x "
         "the time of evenly spread work."
     )
+    if unknown := int(np.isnan(analysis.timings.wall).sum()):
+        total = len(steps) * len(ranks)
+        yield Text(f"Left out: {unknown} of the ranks' {total} steps, whose times are missing or incomplete.")
     if len(steps) <= BLOCKS:
         yield Text(f"Too few steps to look for a slow rank: that takes {BLOCKS} after the first.")
     elif not analysis.findings:

@@ -22,7 +22,7 @@ def time_table(timings: Timings, blamed: set[int]) -> Group:
     table.add_column("rank", no_wrap=True)
     for name in names:
         table.add_column(Text(name), justify="right", overflow="fold")
-    table.add_column("host", overflow="fold")
+    table.add_column("host" if any(info.host for info in timings.info.values()) else "", overflow="fold")
     for row in sorted(telling[:_MAX_RANKS]):
         rank = timings.ranks[row]
         host = Text(one_line(timings.info[rank].host) if rank in timings.info else "")

@@ -72,6 +72,47 @@ def test_recorded_findings_are_kept_unless_timings_can_show_them(tmp_path):
     assert findings[1]["evidence"] == {"values": [None, None]}
 
 
+def test_a_finding_keeps_the_evidence_that_was_gathered_live_on_it_alone(tmp_path):
+    live = [
+        Finding("straggler", (1,), "data", 1, 0.1, "", {"why": "Early.", "gc": 1}),
+        Finding("straggler", (1, 2), "data", 1, 0.1, "", {"why": "It is at a.py:3.", "seconds": -1}),
+        Finding("straggler", (0,), "data", 1, 0.1, "", {"why": "Another rank.", "wrong": 1}),
+        Finding("straggler", (1,), "forward", 1, 0.1, "", {"why": "Another phase.", "wrong": 1}),
+        Finding("rotating", (1,), "data", 1, 0.1, "", {"why": "Another kind.", "wrong": 1}),
+    ]
+    write_run(tmp_path / "bare", slow=1)
+    write_run(tmp_path / "live", slow=1, entries=live)
+    [bare], [found] = (verdict(tmp_path / name)["findings"] for name in ("bare", "live"))
+    assert found["message"] == bare["message"] + " It is at a.py:3."
+    assert found["evidence"] == {"why": "It is at a.py:3.", "gc": 1, "seconds": -1} | bare["evidence"]
+
+
+def test_the_end_of_a_hang_and_the_return_of_a_rank_are_kept(tmp_path):
+    live = [
+        Finding("hang", (1,), "data", 4, 1.0, "stuck"),
+        Finding("recovered", (), None, 4, 0.0, "moves again", {"seconds": 70.0}),
+        Finding("lost_rank", (1,), None, 9, 0.0, "silent"),
+        Finding("recovered", (), None, 9, 0.0, "back", {"rank": 1}),
+    ]
+    write_run(tmp_path, entries=live)
+    assert [found["message"] for found in verdict(tmp_path)["findings"]] == [one.message for one in live]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(("slow", "share", "status"), [(1, 0.6, 3), (1, 0.7, 0), (None, 0, 0)])
+def test_a_finding_above_the_max_cost_sets_the_status_after_the_report(tmp_path, slow, share, status, flags):
+    write_run(tmp_path, slow=slow)
+    result = analyze(tmp_path, "--max-cost", share, *flags)
+    assert (result.exit_code, result.stdout) == (status, analyze(tmp_path, *flags).stdout)
+    assert ("straggler finding costs 0.667" in result.stderr) == bool(status)
+
+
+@pytest.mark.parametrize("share", ["10", "-0.1", "nan"])
+def test_a_max_cost_that_is_no_share_is_refused(tmp_path, share):
+    write_run(tmp_path, slow=1)
+    assert analyze(tmp_path, "--max-cost", share).exit_code == 2
+
+
 def test_text_has_the_verdict_and_each_ranks_time_without_start_up(tmp_path):
     write_run(tmp_path, slow=1)
     text = analyze(tmp_path).stdout
@@ -143,8 +184,8 @@ def damaged(folder):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda folder: None, "is not a folder"),
-        (Path.touch, "is not a folder"),
+        (lambda folder: None, "does not exist"),
+        (Path.touch, "the header lacks step, rank, phase, seconds"),
         (Path.mkdir, "holds no distlog run"),
         (lambda folder: write_run(folder, steps=0), "no step has finished"),
         (foreign, "distlog did not write it"),
