@@ -123,6 +123,9 @@ def _without_partial_steps(timings: Timings) -> Timings:
         lacks_own, lacks_peers = ((~has[:, stage] & due).any(axis=2) for due in (usual[stage], shared))
         whole = np.fmax.reduce(np.where(lacks_own, np.nan, wall[:, stage]), axis=1, keepdims=True)
         wall[:, stage] *= ~(lacks_own | lacks_peers) | (wall[:, stage] >= 0.99 * whole)
+        # A slow rank whose peers are all unknown would seem to have caught up with them.
+        known = wall[:, stage] > 0
+        wall[:, stage] *= known.sum(axis=1, keepdims=True) >= min(2, known.any(axis=0).sum())
     seconds[wall == 0] = np.nan
     if not (kept := wall.any(axis=1)).any():
         raise ValueError("no rank has a step with all of its phases and a time above zero")

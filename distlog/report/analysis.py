@@ -21,8 +21,8 @@ def analysis_of(
     timings: Timings, recorded: Sequence[Finding] = (), samples: Sequence[Sample] = ()
 ) -> Analysis:
     """What timings can show is diagnosed again, because the live findings knew only part of the run."""
-    findings = [_with_live_evidence(found, recorded) for found in verdict.diagnose(timings)]
-    findings += [found for found in recorded if found.kind not in verdict.KINDS]
+    findings = [_with_live_evidence(found, recorded) for found in verdict.diagnose(timings, samples)]
+    findings += [found for found in recorded if not verdict.covers(found)]
     return Analysis(timings, verdict.slowdown(timings), sorted(findings, key=lambda found: found.step))
 
 

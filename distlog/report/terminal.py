@@ -34,7 +34,7 @@ def _summary(analysis: Analysis) -> Iterator[Text]:
     if len(steps) <= BLOCKS:
         yield Text(f"Too few steps to look for a slow rank: that takes {BLOCKS} after the first.")
     elif not analysis.findings:
-        yield Text("No findings: no rank is steadily slower than its peers.", "green")
+        yield Text("No findings: no rank is slower than its peers, and the job keeps its pace.", "green")
 
 
 def _findings(analysis: Analysis) -> Iterator[Text]:

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from distlog.cli.main import app
 from distlog.record import files
-from distlog.record.entries import Finding, RankInfo, Start, Step
+from distlog.record.entries import Finding, RankInfo, Sample, Start, Step
 from distlog.version import VERSION
 from tests.processes import python, run_command
 
@@ -65,8 +65,9 @@ def test_json_has_the_slowdown_and_exactly_a_findings_fields(tmp_path):
 
 def test_recorded_findings_are_kept_unless_timings_can_show_them(tmp_path):
     stale = Finding("straggler", (0,), "forward", 3, 0.1, "stale")
+    over = Finding("recovered", (), None, 5, 0.0, "stale too", {"from": "straggler"})
     nonfinite = Finding("nonfinite", (0,), None, 7, 0.0, "NaN", {"values": [math.nan, math.inf]})
-    write_run(tmp_path, slow=1, entries=[stale, nonfinite])
+    write_run(tmp_path, slow=1, entries=[stale, over, nonfinite])
     findings = verdict(tmp_path)["findings"]
     assert [(found["kind"], found["ranks"]) for found in findings] == [("straggler", [1]), ("nonfinite", [0])]
     assert findings[1]["evidence"] == {"values": [None, None]}
@@ -85,6 +86,11 @@ def test_a_finding_keeps_the_evidence_that_was_gathered_live_on_it_alone(tmp_pat
     [bare], [found] = (verdict(tmp_path / name)["findings"] for name in ("bare", "live"))
     assert found["message"] == bare["message"] + " It is at a.py:3."
     assert found["evidence"] == {"why": "It is at a.py:3.", "gc": 1, "seconds": -1} | bare["evidence"]
+
+
+def test_a_leak_is_found_in_the_recorded_samples(tmp_path):
+    write_run(tmp_path, entries=[Sample(1, step, 0.0, {"memory_bytes": step * 1e8}) for step in range(60)])
+    assert [(found["kind"], found["ranks"]) for found in verdict(tmp_path)["findings"]] == [("memory", [1])]
 
 
 def test_the_end_of_a_hang_and_the_return_of_a_rank_are_kept(tmp_path):

@@ -32,7 +32,7 @@ LOSSES = {
 def test_missing_rows_neither_make_nor_hide_a_straggler(tmp_path, ranks, loss):
     healthy = write_csv(tmp_path / "healthy.csv", ranks, None, LOSSES[loss])
     assert verdict(healthy) == {"slowdown": pytest.approx(1, abs=0.02), "findings": []}
-    assert ("Left out" in analyze(healthy).stdout) == (loss != "none")
+    assert ("Left out" in analyze(healthy).stdout) == (loss != "none" and ranks > 2)
     [found] = verdict(write_csv(tmp_path / "slow.csv", ranks, 1, LOSSES[loss]))["findings"]
     assert (found["kind"], found["ranks"], found["phase"]) == ("straggler", [1], "backward")
     assert "()" not in found["message"]

@@ -101,14 +101,15 @@ def test_files_over_the_limits_are_refused(read, tmp_path):
         read(HEADER + "".join(f"{n},{n},data,1\n" for n in range(2000)))
 
 
-def walls(read, *, without=(), extra=""):
-    """Of two ranks that take 3 s in each of three steps."""
-    rows = [f"{step},{rank},{phase},1\n" for step in range(3) for rank in range(2) for phase in "abc"]
+def walls(read, *, without=(), extra="", ranks=2):
+    """Of ranks that take 3 s in each of three steps."""
+    rows = [f"{step},{rank},{phase},1\n" for step in range(3) for rank in range(ranks) for phase in "abc"]
     return read(HEADER + "".join(row for row in rows if not row.startswith(without)) + extra).wall
 
 
 def test_a_lost_row_makes_the_ranks_step_unknown_and_not_short(read):
-    np.testing.assert_equal(walls(read, without=("1,0,b",)), [[3, 3], [np.nan, 3], [3, 3]])
+    np.testing.assert_equal(walls(read, without=("1,0,b",), ranks=3)[1], [np.nan, 3, 3])
+    np.testing.assert_equal(walls(read, without=("1,0,b",)), [[3, 3], [3, 3]])
     np.testing.assert_equal(walls(read, without=("1,0,b", "1,1,b")), [[3, 3], [3, 3]])
     np.testing.assert_equal(walls(read, without=("0,0,b", "1,0,b", "2,0,b")), [[np.nan, 3]] * 3)
 
