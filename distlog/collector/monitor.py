@@ -5,38 +5,50 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from distlog.collector.roster import Roster
-from distlog.diagnosis.straggler import LONGEST_WINDOW
-from distlog.diagnosis.verdict import diagnose
-from distlog.record.entries import Finding, Step
+from distlog.diagnosis.examiner import STEPS_IN_VIEW
+from distlog.diagnosis.live import LiveDiagnosis
+from distlog.diagnosis.memory import MemoryWatch
+from distlog.record.entries import Finding, Sample, Step
 from distlog.record.text import name_ranks
 from distlog.record.timings import timings_of
 from distlog.transport.threads import Deadline
 
 _INTERVAL_SECONDS = 1.0
+# A look takes time in proportion to the ranks, so larger jobs get fewer.
+_RANKS_A_SECOND = 512
 
 
 class Monitor:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        # More than the longest window, to see where a fault that fills it began.
-        self._recent: deque[Step] = deque(maxlen=LONGEST_WINDOW * 5 // 4)
-        self._changed = False
+        self._diagnosis = LiveDiagnosis()
+        self._memory = MemoryWatch()
+        self._steps: deque[Step] = deque(maxlen=STEPS_IN_VIEW)
+        self._found: list[Finding] = []
+        self._started = False
         self._due = Deadline(_INTERVAL_SECONDS)
         self._said: set[tuple[str, object]] = set()
 
     def add(self, step: Step) -> None:
-        self._recent.append(Step(step.step, step.wall_time, step.ranks, times=step.times, gauges=step.gauges))
-        self._changed = True
+        # The first step also holds whatever the script did between `init` and its loop.
+        if self._started:
+            self._steps.append(
+                Step(step.step, step.wall_time, step.ranks, times=step.times, gauges=step.gauges)
+            )
+        self._started = True
+
+    def add_sample(self, sample: Sample) -> None:
+        self._found += self._memory.add(sample)
 
     def slow_ranks(self, *, final: bool) -> Iterator[Finding]:
-        if self._roster.world_size == 1 or not self._changed or (self._due.left and not final):
-            return
-        self._changed, self._due = False, Deadline(_INTERVAL_SECONDS)
-        for finding in diagnose(timings_of(list(self._recent), self._roster.info)):
-            subjects = {(finding.kind, rank) for rank in finding.ranks or [None]}
-            if not subjects <= self._said:
-                self._said |= subjects
-                yield finding
+        """What has changed since the last call, in the times and in the samples."""
+        found, self._found = self._found, []
+        if self._steps and (final or not self._due.left):
+            self._due = Deadline(max(_INTERVAL_SECONDS, self._roster.world_size / _RANKS_A_SECOND))
+            timings = timings_of(list(self._steps), self._roster.info)
+            self._steps.clear()
+            found += self._diagnosis.add(timings)
+        yield from found
 
     def nonfinite(self, parts: list[Step]) -> Iterator[Finding]:
         """A finding for each key that is NaN or infinite for the first time in this step."""

@@ -1,55 +1,83 @@
 """Finds stalls that move from rank to rank, for which no rank is at fault."""
 
+from functools import partial
+
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from distlog.diagnosis.work import Work, lower_median
+from distlog.diagnosis.stats import Flags, lower_median, quantile, rate_onset, surprise
+from distlog.diagnosis.work import LEAST_STALL_SECONDS, Sign, Work
 from distlog.record.entries import Finding
-from distlog.record.text import duration, one_line
+from distlog.record.text import duration
 
-_WINDOW = 16
-# A stall is at least this share of the healthy step, and longer than a scheduler's time slices.
-_STALL_SHARE = 0.5
-_LEAST_STALL_SECONDS = 0.025
-# Stalls with one cause are alike to within this factor. The worst of many ranks' chance delays is not.
-_ALIKE = 1.5
+_WINDOWS = (16, 32, 64, 128)
+_LEAST_STALL_SHARE = 0.3  # of a healthy step
+_LEAST_SHARE_OF_STEPS = 0.25
+# Stalls with one cause are alike to within this factor. Chance delays get rarer the longer they are.
+_ALIKE = 1.6
+_LENGTHS = _ALIKE ** (np.arange(60) / 4)
+_LEAST_SURPRISE = 9
 
 
-def find_rotating(work: Work) -> list[Finding]:
-    if len(work.own) < _WINDOW:
-        return []
-    typical = work.typical(work.own)
-    extra = np.nan_to_num(work.own - typical)
-    stall, worst = extra.max(axis=1), extra.argmax(axis=1)
-    healthy_step = np.fmax(lower_median(work.wall) - stall[:, None], typical)
-    stalled = extra > np.fmax(_STALL_SHARE * healthy_step, _LEAST_STALL_SECONDS)
-    any_stalled = stalled.any(axis=1)
-    moved = any_stalled & (worst != np.roll(worst, 1))
+def find_rotating(work: Work, known: set[int]) -> Sign | None:
+    """The stalls of `known` stragglers are left out."""
+    recent = work[-_WINDOWS[-1] :]
+    shortest = max(_LEAST_STALL_SHARE * quantile(recent.healthy), LEAST_STALL_SECONDS)
+    rows, columns = np.nonzero(recent.extra > shortest / _ALIKE)
+    if len(rows) < _LEAST_SURPRISE:
+        return None
+    seconds = recent.extra[rows, columns]
+    # A burst counts once.
+    counted = ~(recent.extra[rows - 1, columns] > seconds / _ALIKE) | (rows == 0)
+    counted &= ~np.isin(columns, [work.timings.ranks.index(rank) for rank in known])
+    for window in (window for window in _WINDOWS if window <= len(recent)):
+        inside = counted & (rows >= len(recent) - window)
+        if low := _pile(seconds[inside], shortest):
+            stalls = inside & (seconds >= low) & (seconds < low * _ALIKE)
+            if _moves(rows[stalls] - len(recent) + window, columns[stalls], window, work.own.shape[1]):
+                return _sign(work, low, window, known)
+    return None
 
-    def share(flags: np.ndarray) -> np.ndarray:
-        return np.asarray(sliding_window_view(flags, _WINDOW, axis=0).mean(axis=-1))
 
-    lengths = sliding_window_view(stall * any_stalled, _WINDOW)
-    usual = np.median(lengths, axis=1, keepdims=True)
-    alike = ((lengths > usual / _ALIKE) & (lengths < usual * _ALIKE)).mean(axis=1)
-    # Most steps stall, the stall keeps moving, and no rank has it most of the time.
-    rotating = (alike >= 0.85) & (share(moved) >= 0.5) & (share(stalled).max(axis=1) <= 0.6)
-    if not rotating.any():
-        return []
-    start = int(rotating.argmax())
-    rows = start + np.flatnonzero(any_stalled[start : start + _WINDOW])
-    onset, seconds = int(rows[0]), float(np.median(stall[rows]))
-    while onset and any_stalled[onset - 1]:
-        onset -= 1
-    by_phase = work.by_phase[rows] - work.typical(work.by_phase[rows])
-    phase = work.timings.phases[int(np.median(by_phase[np.arange(len(rows)), worst[rows]], axis=0).argmax())]
-    cost = min(
-        work.seconds_saved(work.own, np.minimum(work.own, typical), onset) / work.job_seconds(onset), 1.0
+def _pile(seconds: np.ndarray, shortest: float) -> float | None:
+    """The lower end of a range of lengths that holds far more stalls than the range below it."""
+    ordered, lows = np.sort(seconds), shortest * _LENGTHS
+    start, middle, end = np.searchsorted(ordered, [lows / _ALIKE, lows, lows * _ALIKE])
+    inside, below = end - middle, middle - start
+    surprises = surprise(inside, below, 0.5) * (inside > 2 * below)
+    return float(lows[surprises.argmax()]) if surprises.max() >= _LEAST_SURPRISE else None
+
+
+def _moves(rows: np.ndarray, columns: np.ndarray, window: int, ranks: int) -> bool:
+    """Whether these stalls recur throughout the window, and spread over the ranks as chance would have it."""
+    often = len(set(rows)) >= _LEAST_SHARE_OF_STEPS * window and len(set(4 * rows // window)) == 4
+    by_rank = np.bincount(columns)
+    spread = np.count_nonzero(by_rank) >= 0.6 * min(ranks, len(rows))
+    return bool(often and spread and by_rank.max() <= 1.3 * len(rows) / min(ranks, 3))
+
+
+def _stalls(work: Work, low: float, known: set[int]) -> Flags:
+    others = [rank not in known for rank in work.timings.ranks]
+    return np.asarray((work.extra >= 0.9 * low) & (work.extra < 1.1 * low * _ALIKE) & others)
+
+
+def _sign(work: Work, low: float, window: int, known: set[int]) -> Sign | None:
+    by_step = _stalls(work, low, known).sum(axis=1)
+    # Among many ranks, some chance delay has this length in most steps.
+    hits = by_step > quantile(by_step[-window:], 0.75) / 2
+    step = work.timings.steps[rate_onset(hits, 0.01, hits[-window:].mean())]
+    return Sign(step, low, partial(_explain, low, set(known)))
+
+
+def _explain(low: float, known: set[int], work: Work) -> Finding:
+    stalls = _stalls(work, low, known)
+    seconds, rate = quantile(work.extra[stalls]), float(stalls.any(axis=1).mean())
+    rows, columns = (axis[-64:] for axis in np.nonzero(stalls))
+    by_phase = [quantile(spent[rows, columns] - lower_median(spent[rows])) for spent in work.by_phase]
+    phase = work.timings.phases[int(np.argmax(by_phase))]
+    what = (
+        f"some rank stalls for about {duration(seconds)} in {rate:.0%} of the steps, mostly in {phase}, "
+        "and it keeps changing, so no rank is at fault"
     )
-    step = work.timings.steps[onset]
-    message = (
-        f"since step {step}, some rank stalls for about {duration(seconds)} a step, mostly in {phase}, and "
-        f"it keeps changing, so no rank is at fault. It costs the job {cost:.0%} of its time. Look for "
-        "garbage collection, batches of uneven size, or storage that the ranks share."
-    )
-    return [Finding("rotating", (), phase, step, cost, one_line(message), {"seconds": seconds})]
+    advice = "Look for garbage collection, batches of uneven size, or storage that the ranks share."
+    cost = work.saving(work.own - work.extra * stalls)
+    return work.finding("rotating", phase, cost, what, advice, seconds=seconds, rate=rate)

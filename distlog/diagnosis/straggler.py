@@ -1,28 +1,21 @@
-"""Finds ranks that are steadily slower than their peers."""
+"""Says in which phase slow ranks lose their time, and what that costs."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from msgspec.structs import replace
 
-from distlog.diagnosis.work import Work, lower_median, slowest
+from distlog.diagnosis.stats import lower_median, quantile
+from distlog.diagnosis.suspects import LONGEST_WINDOW, SHORTEST_WINDOW, Suspect
+from distlog.diagnosis.work import Work
 from distlog.record.entries import Finding
-from distlog.record.text import duration, name_ranks, one_line
+from distlog.record.text import duration, name_ranks
 from distlog.record.timings import Floats, Timings
 
-# A rank must be slow in all but one of this many blocks in a row, so that no spike can raise an alarm.
-BLOCKS = 16
-# Steps in a block, and how much slower, as a share of the healthy step. Longer blocks average out more
-# noise, and catch a loader whose k workers stall every k-th step.
-LADDER = ((1, 0.28), (2, 0.2), (4, 0.14), (8, 0.1), (16, 0.07))
-LONGEST_WINDOW = BLOCKS * LADDER[-1][0]
-# The extra time must also stand this many standard deviations clear of zero, as uneven batches do not.
-_STEADINESS = 2
-# Below these, a step's or a window's extra time is the scheduler's doing.
-_LEAST_EXTRA_SECONDS = 0.001
-_LEAST_WINDOW_SECONDS = 0.25
-_LEAST_COST = 0.02
+BLOCKS = SHORTEST_WINDOW  # the fewest steps in which a rank can be named
+# Ranks that became slow within this many steps of each other are taken to have one cause.
+_TOGETHER = 32
 
 _ADVICE = {
     "data": "Look at its DataLoader: the workers, the storage that it reads, and its share of the data.",
@@ -32,100 +25,103 @@ _ADVICE = {
 _ADVICE["backward"] = _ADVICE["optimizer"] = _ADVICE["forward"]
 
 
-class _Suspect(NamedTuple):
-    column: int
-    onset: int  # a row
-    end: int  # of the window that gave it away
-    phase: int
-    seconds: float  # in that phase
+class _Measured(NamedTuple):
+    suspect: Suspect
+    phase: str
+    seconds: float  # in that phase, in one of its slow steps
     peer_seconds: float
+    rate: float  # of slow steps
 
 
-def find_stragglers(work: Work) -> list[Finding]:
-    """One finding for each phase in which some ranks are slow."""
-    windows = _earliest_windows(work)
-    suspects = [_describe(work, column, *window) for column, window in sorted(windows.items())]
-    findings = []
-    for phase in sorted({suspect.phase for suspect in suspects}):
-        group = [suspect for suspect in suspects if suspect.phase == phase]
-        # With the other suspects mended, since two slow ranks would hide each other's cost.
-        before = _mended(work, [suspect for suspect in suspects if suspect not in group])
-        after = _mended(work, suspects)
-        onset, end = min(suspect.onset for suspect in group), max(suspect.end for suspect in group)
-        saved_by_then = work.seconds_saved(before[:end], after[:end], onset)
-        if saved_by_then >= _LEAST_COST * np.nansum(slowest(work.wall[onset:end])):
-            cost = work.seconds_saved(before, after, onset) / work.job_seconds(onset)
-            findings.append(_finding(work.timings, group, onset, min(cost, 1.0)))
-    return findings
+def explain_stragglers(work: Work, suspects: list[Suspect], others: list[Suspect]) -> Iterator[Finding]:
+    """Ranks that are slow alike share a finding. `others` have been explained before."""
+    groups: list[list[_Measured]] = []
+    for suspect in sorted(suspects, key=lambda suspect: suspect.step):
+        one = _measure(work.between(suspect.step, suspect.until)[-LONGEST_WINDOW:], suspect)
+        if group := next((group for group in groups if _alike(group[0], one)), None):
+            group.append(one)
+        else:
+            groups.append([one])
+    for group in groups:
+        first = group[0].suspect
+        lasted = work.between(first.step, first.until)
+        # With the other slow ranks mended, since two would hide each other's cost.
+        ours = [one.suspect for one in group]
+        before = _mended(
+            lasted, lasted.own, [suspect for suspect in suspects + others if suspect not in ours]
+        )
+        yield _finding(lasted, group, lasted.saving(_mended(lasted, before, ours), before))
 
 
-def _earliest_windows(work: Work) -> dict[int, tuple[int, int]]:
-    """By column: the row at which a rank was first shown to be slow, and the block size that showed it."""
-    windows: dict[int, tuple[int, int]] = {}
-    for size, share in LADDER:
-        for column, end in _slow_windows(work, size, share):
-            windows[column] = min(windows.get(column, (end, size)), (end, size))
-    return windows
+def explain_recoveries(suspects: list[Suspect]) -> Iterator[Finding]:
+    while ended := [(suspect.until, suspect) for suspect in suspects if suspect.until is not None]:
+        step = min(until for until, _ in ended)
+        group = [suspect for until, suspect in ended if until <= step + _TOGETHER]
+        suspects = [suspect for suspect in suspects if suspect not in group]
+        ranks, began = sorted({suspect.rank for suspect in group}), min(suspect.step for suspect in group)
+        keeps = "keeps up with its" if len(ranks) == 1 else "keep up with their"
+        message = f"{name_ranks(ranks)}, slow from step {began}, {keeps} peers again since step {step}."
+        yield Finding("recovered", (), None, step, 0.0, message, {"from": "straggler", "ranks": ranks})
 
 
-def _slow_windows(work: Work, size: int, share: float) -> Iterator[tuple[int, int]]:
-    own = _block_means(work.own, size)
-    if len(own) < BLOCKS:
-        return
-    typical = work.typical(own)
-    extra = np.nan_to_num(own - typical)
-    healthy_step = np.fmax(lower_median(_block_means(work.wall, size)) - slowest(extra)[:, None], typical)
-    slow = extra > np.fmax(share * healthy_step, _LEAST_EXTRA_SECONDS)
-    persistent = sliding_window_view(slow, BLOCKS, axis=0).sum(axis=2) >= BLOCKS - 1
-    for column in np.flatnonzero(persistent.any(axis=0)):
-        starts = np.flatnonzero(persistent[:, column])
-        windows = sliding_window_view(extra[:, column], BLOCKS)[starts]
-        middle = np.median(windows, axis=1)
-        deviation = 1.48 * np.median(abs(windows - middle[:, None]), axis=1)
-        steady = (middle >= _STEADINESS * deviation) & (middle * size * BLOCKS >= _LEAST_WINDOW_SECONDS)
-        if steady.any():
-            yield int(column), int(starts[steady.argmax()] + BLOCKS) * size
+def _alike(first: _Measured, second: _Measured) -> bool:
+    one, other = first.suspect, second.suspect
+    same = (first.phase, one.steady, one.until is None) == (second.phase, other.steady, other.until is None)
+    return same and max(other.step - one.step, abs((other.until or 0) - (one.until or 0))) <= _TOGETHER
 
 
-def _block_means(values: Floats, size: int) -> Floats:
-    whole = len(values) // size * size
-    means: Floats = values[:whole].reshape(-1, size, *values.shape[1:]).mean(axis=1)
-    return means
+def _measure(work: Work, suspect: Suspect) -> _Measured:
+    column = work.timings.ranks.index(suspect.rank)
+    stage = next(stage for stage in work.stages if column < stage.stop)
+    peers = slice(stage.start, stage.stop, 1 + (stage.stop - stage.start) // 256)
+    slow = suspect.slow_steps(work)
+    rows = slice(None) if suspect.steady else slow
+    pairs = [(seconds[rows, column], lower_median(seconds[rows, peers])) for seconds in work.by_phase]
+    phase = int(np.argmax([quantile(ours - theirs) for ours, theirs in pairs]))
+    rate = slow.sum() / max(np.count_nonzero(~np.isnan(work.own[:, column])), 1)
+    ours, theirs = map(quantile, pairs[phase])
+    return _Measured(suspect, work.timings.phases[phase], ours, theirs, float(rate))
 
 
-def _describe(work: Work, column: int, end: int, size: int) -> _Suspect:
-    blocks = _block_means(work.by_phase[end - BLOCKS * size : end], size)
-    ours, peers = blocks[:, column], work.typical(blocks)[:, column]
-    extra_by_phase = np.nanmedian(ours - peers, axis=0)
-    phase, fault = int(extra_by_phase.argmax()), extra_by_phase.max()
-    history = work.by_phase[:end, :, phase]
-    extra = np.nan_to_num(history - work.typical(history))[:, column]
-    # It began where the steps since then, taken together, look most like the fault. Clipping keeps an
-    # earlier spike, such as a checkpoint, from passing for its beginning.
-    votes = np.clip(extra, 0, fault * size) - fault / 2
-    onset = end - 1 - int(np.argmax(np.cumsum(votes[::-1])))
-    # A median would misstate periodic stalls, of which blocks hold different numbers.
-    seconds, peer_seconds = (float(np.sort(side[:, phase])[1:-1].mean()) for side in (ours, peers))
-    return _Suspect(column, onset, end, phase, seconds, peer_seconds)
-
-
-def _mended(work: Work, suspects: list[_Suspect]) -> Floats:
-    own, columns = work.own.copy(), [suspect.column for suspect in suspects]
-    own[:, columns] = np.minimum(own, work.typical(own))[:, columns]
+def _mended(work: Work, own: Floats, suspects: list[Suspect]) -> Floats:
+    """Own work without the faults. The chance delays that any rank has stay in."""
+    own, steps = own.copy(), np.array(work.timings.steps)
+    for suspect in suspects:
+        column = work.timings.ranks.index(suspect.rank)
+        rows = (steps >= suspect.step) & (steps < (np.inf if suspect.until is None else suspect.until))
+        if not suspect.steady:
+            rows &= suspect.slow_steps(work)
+        extra = work.extra[rows, column]
+        usual = quantile(extra)
+        # A small fault is about as large as the noise on it, so its usual size is the better guess.
+        small = usual < 0.25 * quantile(work.healthy)
+        own[rows, column] -= usual if small else np.clip(extra, 0, 1.5 * quantile(extra, 0.75))
     return own
 
 
-def _finding(timings: Timings, group: list[_Suspect], onset: int, cost: float) -> Finding:
-    ranks = tuple(timings.ranks[suspect.column] for suspect in group)
-    hosts = sorted({timings.info[rank].host for rank in ranks if rank in timings.info})
-    phase, step = timings.phases[group[0].phase], timings.steps[onset]
-    seconds, peer_seconds = np.mean([(suspect.seconds, suspect.peer_seconds) for suspect in group], axis=0)
-    who = name_ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 4 else "")
-    spends, its = ("spends", "its") if len(ranks) == 1 else ("spend", "their")
-    message = (
-        f"{who} {spends} {duration(seconds)} in {phase} against {duration(peer_seconds)} on {its} peers, "
-        f"since step {step}. It costs the job {cost:.0%} of its time. "
-        + _ADVICE.get(phase, "Look at the code in that phase.")
-    )
-    evidence = {"seconds": float(seconds), "peer_seconds": float(peer_seconds), "hosts": hosts}
-    return Finding("straggler", ranks, phase, step, cost, one_line(message), evidence)
+def _finding(work: Work, group: list[_Measured], cost: float) -> Finding:
+    ranks, phase = sorted({one.suspect.rank for one in group}), group[0].phase
+    ours, theirs, rate = np.mean(
+        [(one.seconds, one.peer_seconds, one.rate) for one in group], axis=0
+    ).tolist()
+    who, hosts, whole = _who(work.timings, ranks)
+    spends, its = ("spends", "its") if len(ranks) == 1 or whole else ("spend", "their")
+    what = f"{who} {spends} {duration(ours)} in {phase} against {duration(theirs)} on {its} peers"
+    advice = _ADVICE.get(phase, "Look at the code in that phase.")
+    if whole:
+        advice = "All of its ranks are slow: check its cooling, its storage and what else runs on it."
+    evidence = {"seconds": ours, "peer_seconds": theirs, "hosts": hosts, "whole_host": whole}
+    if not group[0].suspect.steady:
+        what += f" in {rate:.0%} of {its} steps"
+        evidence |= {"seconds": theirs + rate * (ours - theirs), "stall_seconds": ours - theirs, "rate": rate}
+    if cost < 0.02 and not work.later:
+        advice += " For now, delays on other ranks hide most of its cost."
+    return replace(work.finding("straggler", phase, cost, what, advice, **evidence), ranks=tuple(ranks))
+
+
+def _who(timings: Timings, ranks: list[int]) -> tuple[str, list[str], bool]:
+    hosts = sorted({timings.info[rank].host for rank in ranks if rank in timings.info} - {""})
+    residents = sorted(rank for rank, info in timings.info.items() if info.host in hosts)
+    if len(hosts) == 1 < len(ranks) and residents == ranks:
+        return f"host {hosts[0]} ({name_ranks(ranks)})", hosts, True
+    return name_ranks(ranks) + (f" ({', '.join(hosts)})" if 0 < len(hosts) <= 4 else ""), hosts, False

@@ -1,36 +1,57 @@
-"""The whole diagnosis, the same while a job runs and afterwards."""
+"""The diagnosis of a whole run: the looks that rank 0 takes while it goes on, priced over all its steps."""
+
+from collections.abc import Iterable
 
 import numpy as np
 
-from distlog.diagnosis.rotating import find_rotating
-from distlog.diagnosis.straggler import find_stragglers
-from distlog.diagnosis.work import lower_median, slowest, views_of
-from distlog.record.entries import Finding
+from distlog.diagnosis.examiner import STEPS_IN_VIEW, Changes, Examiner
+from distlog.diagnosis.memory import MemoryWatch
+from distlog.diagnosis.stats import lower_median, mean, slowest
+from distlog.diagnosis.work import views_of
+from distlog.record.entries import Finding, Sample
 from distlog.record.timings import Timings
 
-KINDS = ("straggler", "rotating")  # those that timings alone can show
+KINDS = ("straggler", "rotating", "imbalance", "stage", "slowdown", "input_bound", "memory")
 
 
-def diagnose(timings: Timings) -> list[Finding]:
-    timings = _after_start_up(timings)
-    if len(timings.ranks) < 2:
-        return []
-    for work in views_of(timings):
-        if findings := find_stragglers(work) + find_rotating(work):
-            return findings
-    return []
+def diagnose(timings: Timings, samples: Iterable[Sample] = ()) -> list[Finding]:
+    memory = MemoryWatch()
+    findings = _from_timings(_after_start_up(timings)) + [
+        found for one in samples for found in memory.add(one)
+    ]
+    return sorted(findings, key=lambda finding: finding.step)
+
+
+def covers(finding: Finding) -> bool:
+    """Whether `diagnose` looks for such findings. A job that recovers from a hang is not among them."""
+    return finding.kind in KINDS or (finding.kind == "recovered" and finding.evidence.get("from") in KINDS)
 
 
 def slowdown(timings: Timings) -> float:
     """The job's time over its time with each step's work spread evenly over all ranks."""
     timings = _after_start_up(timings)
-    finished = ~np.isnan(timings.wall).all(axis=1)
-    if not finished.any():
+    if np.isnan(timings.seconds).all():
         return 1.0
-    own = views_of(timings)[0].own[finished]
+    views = views_of(timings)
+    work = views[views.hidden_waits]
     # The slowest rank's wait is communication, which evenly spread work would still pay for.
-    wall = np.fmax(lower_median(timings.wall)[finished, 0], slowest(own))
-    return float(wall.sum() / (wall - slowest(own) + np.nanmean(own, axis=1)).sum())
+    wall = np.fmax(lower_median(work.timings.wall), slowest(work.own))
+    return float(wall.sum() / (wall - slowest(work.own) + mean(work.own)).sum())
+
+
+def _from_timings(timings: Timings) -> list[Finding]:
+    if np.isnan(timings.seconds).all():
+        return []
+    views, examiner, changes = views_of(timings), Examiner(), Changes([], [], [])
+    steps = len(views.measured)
+    # A long run gets fewer looks, to be done in seconds.
+    stride = min(max(8, steps // 2000), 64)
+    for end in [*range(stride, steps, stride), steps]:
+        new = examiner.look(views.last(STEPS_IN_VIEW, end))
+        changes.suspects += new.suspects
+        changes.recovered += new.recovered
+        changes.cases += new.cases
+    return examiner.explain(views, changes)
 
 
 def _after_start_up(timings: Timings) -> Timings:

@@ -1,90 +1,190 @@
 """Each rank's own work, apart from its waiting, and what the job would gain if that work changed."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from distlog.diagnosis.stats import fastest, lower_median, mean, slowest
+from distlog.diagnosis.tokens import levelled
+from distlog.record.entries import Finding
+from distlog.record.text import one_line
 from distlog.record.timings import Floats, Timings
+
+# Extra time as a share of a healthy step. A step's grade is the number of these rungs that it is above.
+LADDER = (0.025, 0.05, 0.1, 0.2, 0.4, 0.8)
+# Less extra time than this in every step, or in one step, is the scheduler's doing.
+LEAST_EXTRA_SECONDS = 0.002
+LEAST_STALL_SECONDS = 0.025
 
 
 @dataclass(frozen=True)
 class Work:
-    """Arrays are by step, then rank, then phase. NaN marks a step that a rank did not finish."""
+    """Arrays are by step, then rank. NaN marks a step that a rank did not finish."""
 
     timings: Timings
-    by_phase: Floats
-    stages: list[list[int]]  # the columns of the ranks that should take equally long
+    stages: list[slice]  # the columns of the ranks that should take equally long
+    by_phase: list[Floats]  # own work in each of `timings.phases`, as if all had the same tokens
+    own: Floats  # as it was
+    even: Floats  # as if all had the same tokens
+    extra: Floats  # `even`, less that of the stage's lower median
+    grade: NDArray[np.uint8]
+    wall: Floats  # by step
+    healthy: Floats  # by step: its length if no rank were slower than its peers
+    later: float = 0.0  # seconds that the job ran after these steps
 
-    @cached_property
-    def own(self) -> Floats:
-        return np.asarray(self.by_phase.sum(axis=2))
+    def __len__(self) -> int:
+        return len(self.wall)
 
-    @cached_property
-    def wall(self) -> Floats:
-        return self.timings.wall
+    def __getitem__(self, rows: slice) -> "Work":
+        arrays = (self.own, self.even, self.extra, self.grade, self.wall, self.healthy)
+        own, even, extra, grade, wall, healthy = (array[rows] for array in arrays)
+        by_phase = [seconds[rows] for seconds in self.by_phase]
+        return Work(self.timings[rows], self.stages, by_phase, own, even, extra, grade, wall, healthy)  # type: ignore[arg-type]
+
+    def between(self, first: int, until: int | None) -> "Work":
+        """From step `first` to just before step `until`."""
+        start = bisect_left(self.timings.steps, first)
+        stop = len(self) if until is None else max(bisect_left(self.timings.steps, until), start + 1)
+        return replace(self[start:stop], later=float(self.wall[stop:].sum()))
+
+    def phase(self, name: str) -> Floats:
+        phases = self.timings.phases
+        return self.by_phase[phases.index(name)] if name in phases else 0 * self.own
 
     def typical(self, values: Floats) -> Floats:
-        """Each rank's value replaced by its stage's lower median, which with two ranks is the faster one."""
-        typical = np.empty_like(values)
-        for stage in self.stages:
-            typical[:, stage] = lower_median(values[:, stage])
-        return typical
+        return _typical(values, self.stages)
 
-    def job_seconds(self, since: int) -> float:
-        """Wall time from row `since` on, as the rank that took longest saw it."""
-        return float(np.nansum(self.wall[since:], axis=0).max())
-
-    def seconds_saved(self, before: Floats, after: Floats, since: int) -> float:
+    def saving(self, after: Floats, before: Floats | None = None) -> float:
         """Replay the job with other own work: a step lasts as long as its slowest rank."""
-        return float(np.nansum(slowest(before[since:]) - slowest(after[since:])))
+        saved = np.nansum(slowest(self.own if before is None else before) - slowest(after))
+        return self.share(float(saved))
+
+    def share(self, seconds: float) -> float:
+        return min(max(seconds / (float(self.wall.sum()) + self.later), 0.0), 1.0)
+
+    def finding(
+        self, kind: str, phase: str | None, cost: float, what: str, advice: str, **evidence: Any
+    ) -> Finding:
+        """One that began with these steps, and blames no rank."""
+        step = self.timings.steps[0]
+        message = f"{what}, since step {step}. It costs the job {cost:.0%} of its time. {advice}"
+        return Finding(kind, (), phase, step, cost, one_line(message), evidence)
 
 
-def views_of(timings: Timings) -> list[Work]:
-    """The ways to read `timings` that cannot blame a waiting rank, the most telling first."""
-    stages = _stages(timings)
-    certain = Work(timings, _certain_work(timings, stages), stages)
-    if any(info.hidden_waits for info in timings.info.values()):
-        return [certain]
-    # A collective that nobody timed, such as the script's own, makes all ranks look alike in the first.
-    return [Work(timings, measured_work(timings), stages), certain]
+class Sign(NamedTuple):
+    """A fault of the whole job that shows in its latest steps."""
+
+    step: int  # when it began
+    size: float  # in any unit, to tell when it has got worse
+    explain: Callable[[Work], Finding]  # given the steps that it lasted
 
 
-def measured_work(timings: Timings) -> Floats:
-    return np.asarray(timings.seconds * [phase != "wait" for phase in timings.phases])
+class Views(NamedTuple):
+    """Two ways to read the same steps."""
+
+    measured: Work  # all but `wait` is own work
+    certain: Work  # only what a waiting rank would not show is
+
+    def last(self, steps: int, end: int) -> "Views":
+        rows = slice(max(end - steps, 0), end)
+        return Views(self.measured[rows], self.certain[rows])
+
+    @property
+    def hidden_waits(self) -> bool:
+        return any(info.hidden_waits for info in self.measured.timings.info.values())
 
 
-def lower_median(values: Floats) -> Floats:
-    """Over ranks, leaving out NaN, which sorts last."""
-    middle = (np.count_nonzero(~np.isnan(values), axis=1, keepdims=True) - 1) // 2
-    return np.take_along_axis(np.sort(values, axis=1), middle, axis=1)
+def views_of(timings: Timings) -> Views:
+    timings, stages = _by_stage(timings)
+    # One block of memory for each phase makes all that follows several times faster.
+    seconds = dict(zip(timings.phases, np.moveaxis(timings.seconds, 2, 0).copy(), strict=True))
+    wall = mean(_total(list(seconds.values())))
+    nothing = 0 * next(iter(seconds.values()))
+    wait = seconds.get("wait", nothing)
+    phases = [nothing if name == "wait" else values for name, values in seconds.items()]
+    own = even = _total(phases)
+    if "tokens" in timings.gauges:
+        phases = levelled(phases, timings.gauges["tokens"], stages)
+        even = _total(phases)
+
+    def view(phases: list[Floats], own: Floats, even: Floats) -> Work:
+        typical = _typical(even, stages)
+        extra = even - typical
+        # The last rank to arrive waits only for the network.
+        healthy = np.fmax(np.fmin(wall - slowest(extra), longest + fastest(wait)), slowest(typical))
+        return Work(timings, stages, phases, own, even, extra, _grades(extra, healthy), wall, healthy)
+
+    longest = slowest(_typical(even, stages))
+    sure = _certain(dict(zip(seconds, phases, strict=True)), seconds.get("backward", nothing) + wait, stages)
+    sure_total = _total(sure)
+    sure_own = sure_total if own is even else sure_total + own - even
+    return Views(view(phases, own, even), view(sure, sure_own, sure_total))
 
 
-def slowest(values: Floats) -> Floats:
-    longest: Floats = np.fmax.reduce(values, axis=1)
-    return longest
+def stage_of(timings: Timings, rank: int) -> str:
+    return (timings.info[rank].stage or "") if rank in timings.info else ""
 
 
-def _stages(timings: Timings) -> list[list[int]]:
-    stages: dict[str | None, list[int]] = {}
-    for column, rank in enumerate(timings.ranks):
-        stages.setdefault(timings.info[rank].stage if rank in timings.info else None, []).append(column)
-    return list(stages.values())
+def _by_stage(timings: Timings) -> tuple[Timings, list[slice]]:
+    """The steps that some rank finished, with each stage's ranks side by side."""
+    labels = [stage_of(timings, rank) for rank in timings.ranks]
+    columns = sorted(range(len(labels)), key=labels.__getitem__)
+    rows = np.flatnonzero(slowest(timings.seconds[:, :, 0]) >= 0)
+    if len(rows) < len(timings.steps) or labels != sorted(labels):
+        timings = replace(
+            timings,
+            steps=tuple(timings.steps[row] for row in rows),
+            ranks=tuple(timings.ranks[column] for column in columns),
+            seconds=timings.seconds[np.ix_(rows, columns)],
+            gauges={name: values[np.ix_(rows, columns)] for name, values in timings.gauges.items()},
+        )
+    ends = np.cumsum([len(list(stage)) for _, stage in groupby(sorted(labels))]).tolist()
+    return timings, [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _certain_work(timings: Timings, stages: list[list[int]]) -> Floats:
+def _total(phases: list[Floats]) -> Floats:
+    total = phases[0].copy()
+    for seconds in phases[1:]:
+        total += seconds
+    return total
+
+
+def _typical(values: Floats, stages: list[slice]) -> Floats:
+    """Each rank's value replaced by its stage's lower median."""
+    return _spread(lower_median, values, stages)
+
+
+def _spread(reduce: Callable[[Floats], Floats], values: Floats, stages: list[slice]) -> Floats:
+    if len(stages) == 1:
+        return np.broadcast_to(reduce(values)[:, None], values.shape)
+    return np.hstack([_spread(reduce, values[:, stage], [stage]) for stage in stages])
+
+
+def _grades(extra: Floats, healthy: Floats) -> NDArray[np.uint8]:
+    grade = np.zeros(extra.shape, np.uint8)
+    for share in LADDER:
+        grade += extra > np.fmax(share * healthy, LEAST_EXTRA_SECONDS)[:, None]
+    return grade
+
+
+def _certain(phases: dict[str, Floats], backward: Floats, stages: list[slice]) -> list[Floats]:
     """Own work when any phase but `data` may include waiting.
 
     A rank's extra time in forward counts only as far as a peer spent longer in backward, where it would have
     waited for that rank. Other extra time could be waiting, and is dropped.
     """
-    work = measured_work(timings)
-    backward = timings.phase("backward") + timings.phase("wait")
-    for stage in stages:
-        peers_waited = slowest(backward[:, stage])[:, None] - backward[:, stage]
-        for index, phase in enumerate(timings.phases):
-            if phase != "data":
-                seconds = work[:, stage, index]
-                least = np.fmin.reduce(seconds, axis=1, keepdims=True)
-                work[:, stage, index] = np.minimum(seconds, least + peers_waited * (phase == "forward"))
-    return work
+    sure = {
+        name: values if name == "data" else _spread(fastest, values, stages)
+        for name, values in phases.items()
+    }
+    if "forward" in phases:
+        peers_waited = _spread(slowest, backward, stages) - backward
+        sure["forward"] = np.minimum(phases["forward"], sure["forward"] + peers_waited)
+    if "wait" in phases:
+        sure["wait"] = phases["wait"]  # zero, or NaN for an unfinished step
+    return list(sure.values())

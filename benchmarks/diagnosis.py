@@ -1,0 +1,198 @@
+"""How often and how soon the live diagnosis finds seeded faults, beside three simple rules.
+
+Set DISTLOG_TRACES to a folder with the traces of docs/diagnosis.md to include real noise.
+"""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from diagnosis_jobs import NOISES, OWN_PHASES, STEP, TRACES, WAIT, heavy, timings_of, with_uneven_lengths
+
+from distlog.diagnosis import verdict
+from distlog.diagnosis.live import LiveDiagnosis
+from distlog.record.entries import STANDARD_PHASES
+from distlog.record.timing_csv import read_timings
+
+LOOK_EVERY = 8  # steps
+DEADLINE = 256  # steps after the onset
+# Ranks, and runs for each fault and noise.
+RUNS = {2: 10, 4: 10, 8: 8, 64: 5, 512: 2, 4096: 1}
+HEALTHY_RUNS = {2: 4, 4: 4, 8: 4, 64: 4, 512: 4, 4096: 1}
+HEALTHY_STEPS = 768
+# The size of each fault as a share of the step, and the kind of finding that it should get.
+FAULTS = {
+    "steady 10%": (0.1, "straggler"),
+    "steady 5%": (0.05, "straggler"),
+    "+50% on a tenth": (0.5, "straggler"),
+    "rotating": (None, "rotating"),
+    "whole job +10%": (0.1, "slowdown"),
+    "10%, uneven lengths": (0.1, "straggler"),
+}
+
+
+class Result(NamedTuple):
+    noise: str
+    ranks: int
+    delay: float  # NaN if it was missed
+    right_phase: bool
+    cost_error: float
+    wrong_ranks: int
+    simple: list[bool]  # whether each simple rule named the slow rank
+
+
+def simple_rules(timings):
+    """The ranks that each rule names, from mean times over the steps given."""
+    phases = np.delete(timings.seconds.mean(axis=0), WAIT, axis=1)
+    own = phases.sum(axis=1)
+    deviation = 1.4826 * np.median(abs(own - np.median(own)))
+    return {
+        "a phase 1.33x the best rank's": (phases > phases.min(axis=0) / 0.75).any(axis=1),
+        "robust z-score over 3.5": own - np.median(own) > 3.5 * deviation,
+        "mean 10% above the rest": own > 1.1 * (own.sum() - own) / (len(own) - 1),
+    }
+
+
+def named_by_simple_rules(timings):
+    """By rule and rank, with a look at every 64 steps."""
+    looks = [simple_rules(timings[start : start + 64]) for start in range(0, len(timings.steps) - 63, 64)]
+    return {rule: np.any([look[rule] for look in looks], axis=0) for rule in looks[0]}
+
+
+def stream(timings):
+    """Each finding, with the number of steps that had ended when it was said."""
+    live = LiveDiagnosis()
+    for start in range(0, len(timings.steps), LOOK_EVERY):
+        for finding in live.add(timings[start : start + LOOK_EVERY]):
+            yield min(start + LOOK_EVERY, len(timings.steps)), finding
+
+
+def inject(random, fault, work, rank, phase):
+    size, (steps, ranks, _) = FAULTS[fault][0], work.shape
+    if fault == "rotating":
+        # Each rank pauses by itself, as for garbage collection, so a larger job has more pauses in a step.
+        columns = random.integers(ranks, size=(steps, max(1, ranks // 64)))
+        seconds = random.uniform(0.5, 1.5) * STEP * random.uniform(0.9, 1.1, columns.shape)
+        work[np.arange(steps)[:, None], columns, phase] += seconds
+    elif fault == "whole job +10%":
+        work[:, :, phase] += size * STEP
+    else:
+        work[:, rank, phase] += size * STEP * (random.random(steps) < (0.1 if "tenth" in fault else 1))
+
+
+def run_fault(random, fault, noise, ranks):
+    kind, onset, rank = FAULTS[fault][1], int(random.integers(80, 128)), int(random.integers(ranks))
+    phase = random.choice([*OWN_PHASES, WAIT] if kind == "slowdown" else OWN_PHASES)
+    work = NOISES[noise](random, onset + DEADLINE, ranks)
+    gauges = with_uneven_lengths(random, work) if "uneven" in fault else {}
+    without = timings_of(work, gauges).wall[:, 0]
+    inject(random, fault, work[onset:], rank, phase)
+    timings, culprits = timings_of(work, gauges), {rank} if kind == "straggler" else set()
+    simple, wrong = [named[rank] for named in named_by_simple_rules(timings[onset:]).values()], 0
+    for end, finding in stream(timings):
+        wrong += len(set(finding.ranks) - culprits)
+        if finding.kind == kind and culprits <= set(finding.ranks) and end > onset:
+            cost = 1 - without[onset:end].sum() / timings.wall[onset:end, 0].sum()
+            right = finding.phase == STANDARD_PHASES[phase]
+            return Result(noise, ranks, end - onset, right, abs(finding.cost - cost), wrong, simple)
+    return Result(noise, ranks, np.nan, False, np.nan, wrong, simple)
+
+
+def cases(seed, runs, scale, most_ranks):
+    for index, noise in enumerate(NOISES):
+        for ranks in (ranks for ranks in runs if ranks <= most_ranks):
+            for run in range(runs[ranks] * scale):
+                yield np.random.default_rng([*seed, index, ranks, run]), noise, ranks
+
+
+def report_faults(options):
+    found = []
+    for index, fault in enumerate(FAULTS):
+        results = [
+            run_fault(random, fault, noise, ranks)
+            for random, noise, ranks in cases((options.seed, index), RUNS, options.scale, options.most_ranks)
+            if not ("tenth" in fault and ranks < 4) and not ("whole" in fault and noise == "bursty")
+        ]
+        hits = [result for result in results if result.delay > 0]
+        found += hits
+        print(
+            f"{fault}: found in {len(hits)} of {len(results)}, median delay",
+            f"{np.median([hit.delay for hit in hits]):.0f} steps,",
+            f"{sum(result.wrong_ranks for result in results)} healthy ranks named",
+        )
+        if FAULTS[fault][1] == "straggler":
+            print("  the simple rules found it in", np.sum([result.simple for result in results], axis=0))
+        _list("missed", [result for result in results if not result.delay > 0])
+        _list("wrong phase", [hit for hit in hits if not hit.right_phase])
+        _list("cost off by over 3 points", [hit for hit in hits if hit.cost_error > 0.03])
+    print(f"of {len(found)} found: phase right in {sum(hit.right_phase for hit in found)},", end=" ")
+    print(f"cost within 3 points in {sum(hit.cost_error <= 0.03 for hit in found)}")
+
+
+def _list(title, results):
+    if counts := Counter(f"{result.noise} at {result.ranks} ranks" for result in results):
+        print(f"  {title}:", ", ".join(f"{count} x {case}" for case, count in counts.items()), flush=True)
+
+
+def report_healthy(options):
+    runs, rank_steps, said, simple = 0, 0, Counter(), Counter()
+    for random, noise, ranks in cases((options.seed, 99), HEALTHY_RUNS, options.scale, options.most_ranks):
+        timings = timings_of(NOISES[noise](random, HEALTHY_STEPS, ranks))
+        runs, rank_steps = runs + 1, rank_steps + HEALTHY_STEPS * ranks
+        said.update((finding.kind, finding.ranks, noise, ranks) for _, finding in stream(timings))
+        simple.update({rule: int(named.any()) for rule, named in named_by_simple_rules(timings).items()})
+    print(f"healthy: {said.total()} findings in {runs} runs of {rank_steps:,} rank-steps in all", *said)
+    print("  runs in which a simple rule named a rank:", dict(simple))
+
+
+def report_traces():
+    for path in sorted(Path(TRACES).glob("*.csv")) if TRACES else []:
+        timings = read_timings(path)
+        print(f"{path.name}: slowdown {verdict.slowdown(timings):.2f}")
+        for finding in verdict.diagnose(timings):
+            print(f"  {finding.kind}: {finding.message}")
+
+
+def report_speed(seed):
+    random = np.random.default_rng(seed)
+    work = heavy(random, 256, 4096)
+    inject(random, "steady 10%", work[100:], 7, OWN_PHASES[0])
+    timings = timings_of(work)
+    seconds = [_cpu_seconds(verdict.diagnose, timings) for _ in range(5)]
+    print(f"4,096 ranks x 256 steps: {np.median(seconds):.2f} s of CPU (median of 5)")
+    for ranks in (2, 4096):
+        timings, live = timings_of(heavy(random, 400, ranks)), LiveDiagnosis()
+        live.add(timings[:320])
+        seconds = [_cpu_seconds(live.add, timings[start : start + 8]) for start in range(320, 400, 8)]
+        print(f"one live look at {ranks} ranks: {1000 * np.median(seconds):.1f} ms of CPU (median of 10)")
+
+
+def _cpu_seconds(function, argument):
+    start = time.process_time()
+    function(argument)
+    return time.process_time() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1000, help="the thresholds were tuned on seeds below 10")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of runs")
+    parser.add_argument("--most-ranks", type=int, default=4096)
+    parser.add_argument("--only", choices=["faults", "healthy", "traces", "speed"])
+    options = parser.parse_args()
+    reports = {
+        "faults": lambda: report_faults(options),
+        "healthy": lambda: report_healthy(options),
+        "traces": report_traces,
+        "speed": lambda: report_speed(options.seed),
+    }
+    for name in [options.only] if options.only else reports:
+        reports[name]()
+    print(f"all this took {time.process_time():.0f} s of CPU")
+
+
+if __name__ == "__main__":
+    main()

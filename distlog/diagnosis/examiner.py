@@ -1,0 +1,124 @@
+"""Looks at a job again and again, and remembers what it has said."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from distlog.diagnosis.balance import find_imbalance, find_stage, find_unclear
+from distlog.diagnosis.pace import Past, find_input_bound
+from distlog.diagnosis.rotating import find_rotating
+from distlog.diagnosis.straggler import explain_recoveries, explain_stragglers
+from distlog.diagnosis.suspects import LONGEST_WINDOW, Suspect, find_suspects, recovery, worsening
+from distlog.diagnosis.work import Sign, Views
+from distlog.record.entries import Finding
+
+# More than the longest window, to see where a fault that fills it began.
+STEPS_IN_VIEW = LONGEST_WINDOW * 5 // 4
+
+
+@dataclass
+class _Case:
+    sign: Sign
+    certain: bool  # which view shows it
+    seen: int  # the last step at which it showed
+    missed: int = 0  # steps since then
+    until: int | None = None
+
+
+@dataclass
+class Changes:
+    suspects: list[Suspect]
+    recovered: list[Suspect]
+    cases: list[_Case]
+
+
+class Examiner:
+    def __init__(self) -> None:
+        self._suspects: dict[int, Suspect] = {}
+        self._cases: dict[str, _Case] = {}
+        self._past = Past()
+        self._seen = -1
+
+    def look(self, views: Views) -> Changes:
+        """What is new in these, the latest steps. A fault's `until` is set when it ends."""
+        changes = Changes([], [], [])
+        steps = views.measured.timings.steps
+        if steps:
+            self._follow_suspects(views, changes)
+            self._find_suspects(views, changes)
+            self._follow_job(views, changes, sum(step > self._seen for step in steps))
+            self._seen = steps[-1]
+        return changes
+
+    def explain(self, views: Views, changes: Changes) -> list[Finding]:
+        findings = [
+            case.sign.explain(views[case.certain].between(case.sign.step, case.until))
+            for case in changes.cases
+        ]
+        for certain in (False, True):
+            new = [suspect for suspect in changes.suspects if suspect.certain == certain]
+            old = [one for one in self._present(views) if one.certain == certain and one not in new]
+            findings += explain_stragglers(views[certain], new, old)
+        findings += explain_recoveries(changes.recovered)
+        return sorted(findings, key=lambda finding: (finding.step, finding.kind, finding.ranks))
+
+    def _present(self, views: Views) -> list[Suspect]:
+        return [one for rank, one in self._suspects.items() if rank in views.measured.timings.ranks]
+
+    def _follow_suspects(self, views: Views, changes: Changes) -> None:
+        for suspect in self._present(views):
+            if (step := recovery(views[suspect.certain], suspect)) is not None:
+                suspect.until = max(step, suspect.step + 1)
+                changes.recovered.append(self._suspects.pop(suspect.rank))
+            elif worse := worsening(views[suspect.certain], suspect):
+                suspect.until, self._suspects[suspect.rank] = worse.step, worse
+                changes.suspects.append(worse)
+
+    def _find_suspects(self, views: Views, changes: Changes) -> None:
+        # A collective that nobody timed, such as the script's own, makes all ranks look alike as measured.
+        for certain in (True,) if views.hidden_waits else (False, True):
+            for suspect in find_suspects(views[certain], set(self._suspects)):
+                suspect.certain = certain and (views.hidden_waits or not _shows_as_measured(views, suspect))
+                self._suspects[suspect.rank] = suspect
+                changes.suspects.append(suspect)
+
+    def _follow_job(self, views: Views, changes: Changes, new_steps: int) -> None:
+        last = views.measured.timings.steps[-1]
+        for case in self._cases.values():
+            case.missed += new_steps
+        for name, certain, sign in self._signs(views):
+            known = self._cases.get(name)
+            if sign and known and sign.size <= 2.5 * known.sign.size:
+                known.seen, known.missed = last, 0
+            elif sign:
+                if known:
+                    known.until, sign = known.seen, sign._replace(step=max(sign.step, known.sign.step + 1))
+                self._cases[name] = _Case(sign, certain, last)
+                changes.cases.append(self._cases[name])
+        # Only after a long absence, so that a fault at the edge of being seen is not said again and again.
+        for name in [name for name, case in self._cases.items() if case.missed > STEPS_IN_VIEW]:
+            case = self._cases.pop(name)
+            case.until = case.seen + 1
+
+    def _signs(self, views: Views) -> Iterator[tuple[str, bool, Sign | None]]:
+        hidden, known = views.hidden_waits, {suspect.rank for suspect in self._present(views)}
+        rotating = None if hidden else find_rotating(views.measured, known)
+        yield "rotating", not rotating, rotating or find_rotating(views.certain, known)
+        yield "imbalance", hidden, find_imbalance(views[hidden])
+        yield "input_bound", hidden, find_input_bound(views[hidden])
+        if not hidden:
+            yield "stage", False, find_stage(views.measured)
+        slowdown = self._past.find_slowdown(views.measured)
+        # Waiting that passes for work makes the whole job look slow, but its cause has been named.
+        faults: list[Suspect | _Case] = [*self._suspects.values(), *self._cases.values()]
+        if not any(fault.certain for fault in faults):
+            yield "slowdown", False, slowdown
+            if hidden:
+                yield "unclear", False, find_unclear(views.measured)
+
+
+def _shows_as_measured(views: Views, suspect: Suspect) -> bool:
+    work = views.certain.between(suspect.step, None)
+    extra = views.measured.extra[-len(work) :, work.timings.ranks.index(suspect.rank)]
+    return bool(np.mean(extra[suspect.slow_steps(work)] > suspect.seconds / 2) > 0.5)
