@@ -59,11 +59,15 @@ class Courier:
         self._sending = threading.RLock()
         self._wake = threading.Event()
         self._stopped = False
+        self._warning: str | None = None
         self._warned = False
         self._thread = start_thread("courier", self._run)
 
-    def add_step(self, step: EndedStep) -> None:
-        self._steps.append(step)
+    def take_step(self, ended: deque[EndedStep]) -> None:
+        """Move the oldest here. No call comes in between, where a signal handler would find it in neither."""
+        if ended:  # a handler that closed the run may have emptied it
+            self._steps += (ended[0],)
+            del ended[0]
         if len(self._steps) > 2 * _MAX_STEPS:  # the loop outruns this thread, so it takes a turn itself
             self.send()
 
@@ -105,10 +109,11 @@ class Courier:
         self._observer.close()
         self.send(closing=True, failure=failure)
         delivered = self._destination.close(patience, failing=failing)
+        if not delivered:
+            self._warn("did not get all of its values to rank 0, which has closed, died or never called init")
+        self._say_warning()
         if self._dropped and self.info.rank:
             warn(f"rank {self.info.rank} dropped {self._dropped:,} steps in all")
-        elif not delivered:
-            self._warn("did not get all of its values to rank 0, which has closed, died or never called init")
 
     def _run(self) -> None:
         while not self._stopped:
@@ -116,6 +121,7 @@ class Courier:
                 self.send(on_tick=True)
             except Exception as error:  # noqa: BLE001 - the heartbeat must outlive any one report
                 self._warn(f"could not pack a report: {error!r}")
+            self._say_warning()
             self._wake.wait(TICK_SECONDS)
             self._wake.clear()
 
@@ -162,6 +168,10 @@ class Courier:
             self._warn("cannot reach rank 0, so its values are being dropped; training goes on")
 
     def _warn(self, text: str) -> None:
-        if not self._warned:
+        self._warning = self._warning or text
+
+    def _say_warning(self) -> None:
+        """Only the first, and with no lock held: standard error can block."""
+        if self._warning and not self._warned:
             self._warned = True
-            warn(f"rank {self.info.rank} {text}")
+            warn(f"rank {self.info.rank} {self._warning}")

@@ -1,10 +1,11 @@
 """Selects this process's device."""
 
+import os
 import warnings
 
 import torch
 
-from distlog.world import World, find_world
+from distlog.world import World, find_world, rank_may_come_later
 
 
 def prepare_device(n_gpu_use: int | None = None) -> tuple[torch.device, list[int]]:
@@ -17,6 +18,10 @@ def prepare_device(n_gpu_use: int | None = None) -> tuple[torch.device, list[int
     if n_gpu_use is not None and (not hasattr(n_gpu_use, "__index__") or n_gpu_use < 0):
         raise ValueError(f"n_gpu_use must be None or a whole number of 0 or more, not {n_gpu_use!r}")
     visible = torch.cuda.device_count() if n_gpu_use != 0 and torch.cuda.is_available() else 0
+    if visible > 1 and rank_may_come_later() and "MASTER_PORT" in os.environ:
+        warnings.warn(
+            "under mp.spawn, call prepare_device after init_process_group, or ranks share a GPU", stacklevel=2
+        )
     world = find_world()
     if world is not None and visible:
         index = _own_gpu(world, visible)

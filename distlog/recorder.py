@@ -1,6 +1,7 @@
 """The training thread's side of a run: the open step, and the ended ones that the GPU has yet to reach."""
 
 import itertools
+import math
 import os
 import socket
 import threading
@@ -33,7 +34,7 @@ _FAILING_PATIENCE_SECONDS = 1.5
 _LOOK_SECONDS = 5.0
 _decode_answer = codec.decoder(Answer)
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
-_run_numbers = itertools.count()
+_run_numbers = {"run": itertools.count(), "logger": itertools.count()}
 
 
 class Recorder:
@@ -115,7 +116,10 @@ class Recorder:
                 if self._meters.totals or self._meters.histograms or not self._meters.arrived():
                     self._end(Lap(), time.time())  # its values count, but it has no times: it never ended
                     self.step -= 1
-                arrived = _poll(self._hand_over, Deadline(patience))
+                waiting = math.inf
+                while len(self._in_flight) < waiting:  # for as long as the GPU finishes steps
+                    waiting = len(self._in_flight)
+                    arrived = _poll(self._hand_over, Deadline(patience))
             except RuntimeError:  # CUDA has failed, and the user's own traceback says how
                 arrived = False
         if not arrived:
@@ -126,19 +130,21 @@ class Recorder:
         self.courier.close(patience, report, failing=error is not None)
 
     def _end(self, lap: Lap, wall_time: float) -> None:
-        self._in_flight.append(
-            EndedStep(self.step, wall_time, self._meters, lap, self._observer.garbage.take())
-        )
-        self._meters = StepMeters(self.world.rank)
-        self.step += 1
+        ended = EndedStep(self.step, wall_time, self._meters, lap, self._observer.garbage.take())
+        fresh = StepMeters(self.world.rank)
+        # No call comes between these, so a signal handler that closes the run sees all of them or none.
+        self._meters, self.step = fresh, self.step + 1
+        self._in_flight += (ended,)
 
     def _hand_over(self) -> bool:
         """Give the courier the steps that are wholly on the host. True if that is all of them."""
         self._profiler.timeline.settle()
         while (
-            self._in_flight and not self._in_flight[0].lap.unsettled and self._in_flight[0].meters.arrived()
+            (oldest := self._in_flight and self._in_flight[0])
+            and not oldest.lap.unsettled
+            and oldest.meters.arrived()
         ):
-            self.courier.add_step(self._in_flight.popleft())
+            self.courier.take_step(self._in_flight)
         return not self._in_flight
 
     def _info(self) -> RankInfo:
@@ -150,12 +156,14 @@ class Recorder:
 
 
 def _open_destination(options: Options, world: World) -> Destination:
-    if world.rank != 0:
-        return Uplink(world.rank, StoreFinder(next(_run_numbers)))
+    kind = "logger" if options.classic else "run"
+    stores = StoreFinder(f"{kind}-{next(_run_numbers[kind])}") if world.size > 1 else None
+    if stores and world.rank != 0:
+        return Uplink(world.rank, stores)
 
     from distlog.collector.home import Home  # only rank 0 pays for importing the writers
 
-    return Home(options, world.size, StoreFinder(next(_run_numbers)) if world.size > 1 else None)
+    return Home(options, world.size, stores)
 
 
 def _poll(done: Callable[[], bool], deadline: Deadline) -> bool:

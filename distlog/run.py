@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import multiprocessing
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -22,7 +21,7 @@ from distlog.recorder import Recorder
 from distlog.sinks import Sink
 from distlog.torch_internals import never_compiled
 from distlog.transport.threads import Deadline
-from distlog.world import World, find_world
+from distlog.world import World, find_world, rank_may_come_later
 
 MAX_LINE_LENGTH = 10_000
 
@@ -64,8 +63,7 @@ class Run:
         self._unfinished_line = ""
         self._closed = False
         self._opened: Recorder | None = None
-        # A child of mp.spawn learns its rank only from `init_process_group`, so it opens on first use.
-        if find_world() is not None or multiprocessing.parent_process() is None:
+        if not rank_may_come_later():  # otherwise it opens on first use
             self._recorder()
         self._cancel_exit = call_at_exit(self.close)
 
@@ -184,6 +182,11 @@ class Run:
         return self._opened
 
     def _while_open(self, call: str) -> Recorder:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"{call} was called in a forked process, such as a DataLoader's worker, where nothing would "
+                "be recorded: return the value with the batch, and log it in the training loop"
+            )
         if self._closed:
             raise RuntimeError(f"{call} was called after close: open another run with distlog.init")
         return self._opened or self._recorder()

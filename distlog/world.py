@@ -1,8 +1,10 @@
 """Who this process is within its job."""
 
+import multiprocessing
 import os
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,15 +21,24 @@ def find_world() -> World | None:
     The default process group knows best. Before it exists, the innermost launcher does.
     """
     launched = _from_torchrun() or _from_mpirun() or _from_srun()
-    # A process that has not imported torch has no process group.
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized()):
+    if not (dist := _process_group()):
         return launched
     rank, size = dist.get_rank(), dist.get_world_size()
     if launched and (launched.rank, launched.size) == (rank, size):
         return launched
     # The launcher's task spawned this process, so its local rank describes the parent.
     return World(rank, size, _number("LOCAL_RANK"))
+
+
+def rank_may_come_later() -> bool:
+    """A child of `mp.spawn` learns its rank from `init_process_group`. Slurm's variables are its parent's."""
+    return multiprocessing.parent_process() is not None and not _process_group() and _number("RANK") is None
+
+
+def _process_group() -> Any:
+    # A process that has not imported torch has none.
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
 def _from_torchrun() -> World | None:

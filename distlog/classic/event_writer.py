@@ -1,6 +1,5 @@
 """The `writer` of the classic classes: tensorboardX's methods, on distlog's own event sink."""
 
-import multiprocessing
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from distlog.record.entries import Entry, Given, Histograms, RawEvent, Shown
 from distlog.sinks.tensorboard import TensorBoardSink
 from distlog.training.writing import is_writer
 from distlog.transport.threads import Deadline
-from distlog.world import find_world
+from distlog.world import rank_may_come_later
 
 _PATIENCE_SECONDS = 5.0
 
@@ -138,11 +137,6 @@ class _OwnFile:
         outputs.add(f"the TensorBoard file in {self._folder}", sink, kinds=Shown | RawEvent, on_disk=True)
         self._cancel_exit = call_at_exit(self.close)
         return outputs
-
-
-def rank_may_come_later() -> bool:
-    """A child of `mp.spawn` learns its rank only from `init_process_group`."""
-    return find_world() is None and multiprocessing.parent_process() is not None
 
 
 def open_writer(folder: Path) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from distlog.classic.event_writer import EventWriter, InertWriter, rank_may_come_later
+from distlog.classic.event_writer import EventWriter, InertWriter
 from distlog.collector.home import Home
 from distlog.collector.options import Options
 from distlog.exiting import current_error
@@ -18,7 +18,7 @@ from distlog.sinks.console import ConsoleSink
 from distlog.sinks.text import TextSink
 from distlog.sinks.wording import details, line_for
 from distlog.transport.threads import Deadline
-from distlog.world import World, find_world
+from distlog.world import World, find_world, rank_may_come_later
 
 File = Literal["meta", "trainlog"]
 _PATIENCE_SECONDS = 5.0
@@ -100,7 +100,7 @@ class LoggerRun:
         if world is not None or self._rank == 0:  # otherwise it knows only that it is not the writer
             # The Logger sees nothing between two batches, so it cannot tell an evaluation from a hang.
             options = Options(self._folder, hang_after=float("inf"))
-            options.standard_text = False
+            options.classic = True
             profiler = Profiler()
             profiler.watcher.hidden_waits = True
             self._recorder = Recorder(options, world or World(), profiler)

@@ -37,12 +37,13 @@ class Assembler:
         self.pending[part.step].size += size
         self._size += size
 
-    def release(self, complete_below: float) -> list[Pending]:
+    def release(self, complete_below: float, ended_below: float = 0) -> list[Pending]:
         """The steps that will wait no longer, in order. A step comes again if a part of it was late."""
         steps, released = sorted(self.pending), []
         for step in steps:
             # Ranks that train together are never two steps apart, however long one evaluates.
             overdue = step + 2 <= steps[-1] and time.monotonic() - self.pending[step].since > PATIENCE_SECONDS
+            overdue &= step >= ended_below  # all have ended it, so it only waits for a GPU
             if step >= complete_below and step > self.released and not overdue and self._size <= _MAX_BYTES:
                 break
             released.append(self.pending.pop(step))

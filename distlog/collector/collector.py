@@ -152,7 +152,9 @@ class Collector:
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
         self._entries += self._lines.due(everything=final)
-        for pending in self._assembler.release(math.inf if final else self._complete_below()):
+        for pending in self._assembler.release(
+            math.inf if final else self._complete_below(), roster.ended_below
+        ):
             self._put_out(pending)
         if final:
             self._entries += self._series.finish()

@@ -35,11 +35,11 @@ class Home:
             start = structs.replace(start, dir=one_line(str(self.dir)))
             record = RecordSink(self.dir, record_file, start)
             events = TensorBoardSink(self.dir, self.dir / "tensorboard", record_file.stem)
-            texts = {"meta.txt": meta_lines, "train.log": log_lines} if options.standard_text else {}
+            texts = {"meta.txt": meta_lines, "train.log": log_lines} if not options.classic else {}
             text_sinks = {name: TextSink(self.dir, self.dir / name, lines) for name, lines in texts.items()}
         except OSError as error:
             raise type(error)(f"cannot write the run folder {options.dir}: {error}") from error
-        if self.dir != options.dir and options.standard_text:
+        if self.dir != options.dir and not options.classic:
             taken = "holds a run" if options.start_step is None else "is in use by a running job"
             warn(f"{options.dir} already {taken}, so this one goes to {self.dir}")
 
@@ -48,7 +48,7 @@ class Home:
         self.outputs.add("the TensorBoard file", events, kinds=Shown | RawEvent, on_disk=True)
         for name, text_sink in text_sinks.items():
             self.outputs.add(name, text_sink, kinds=Worded, on_disk=True)
-        if options.standard_text:
+        if not options.classic:
             self.outputs.add("the console", ConsoleSink(), kinds=Worded)
         for sink in options.sinks:
             self.outputs.add(f"the sink {type(sink).__name__}", sink)

@@ -12,8 +12,8 @@ from distlog.sinks import Sink
 
 
 class Options:
-    # The classic Logger has text files of its own.
-    standard_text = True
+    # The classic Logger has text files of its own, and is numbered apart from other runs.
+    classic = False
 
     def __init__(
         self,

@@ -13,10 +13,21 @@ from distlog.sinks import Sink
 from distlog.transport.threads import Deadline
 
 
+class _Warnings:
+    def write(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if isinstance(entry, Trouble):
+                warn(entry.text)
+
+    def close(self) -> None:
+        """The logger is the program's."""
+
+
 class Outputs:
     def __init__(self) -> None:
         self._causes: set[str] = set()
         self._feeds: dict[Any, list[Feed]] = {}
+        self.add("the warnings", _Warnings(), kinds=Trouble)  # standard error can block too
 
     def add(self, name: str, sink: Sink, *, kinds: Any = Shown, on_disk: bool = False) -> Feed:
         feed = Feed(name, sink, self.complain, on_disk=on_disk)
@@ -35,7 +46,6 @@ class Outputs:
         """Warn of a fault in the logging itself, and record it, once for each cause."""
         if cause not in self._causes:
             self._causes.add(cause)
-            warn(text)
             self.put([Trouble(time.time(), one_line(text))])
 
     def flush(self, deadline: Deadline) -> bool:

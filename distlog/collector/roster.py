@@ -108,6 +108,12 @@ class Roster:
         next_steps = (self.members[rank].next_step for rank in self.running)
         return min((step for step in next_steps if step > released), default=math.inf)
 
+    @property
+    def ended_below(self) -> int:
+        """Every rank has ended the steps below this, and is in touch to send them."""
+        now, members = time.monotonic(), (self.members[rank] for rank in self.running)
+        return min((m.status.step if now - m.heard < _BLACKOUT_SECONDS else 0 for m in members), default=0)
+
     def has_passed(self, rank: int, step: int) -> bool:
         member = self.members.get(rank)
         return member is not None and (member.fate is not None or member.next_step > step)

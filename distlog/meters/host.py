@@ -28,7 +28,7 @@ class HostCopy:
 
         A CUDA call from another thread can break a graph capture, and even freeing pinned memory is one.
         """
-        if self._in_flight is not None and self._in_flight[1].query():
+        if self._in_flight and not torch.cuda.is_current_stream_capturing() and self._in_flight[1].query():
             self.values = self._in_flight[0].tolist()
             self._in_flight = None
         return self._in_flight is None

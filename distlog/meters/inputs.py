@@ -24,7 +24,7 @@ def scalar(name: str, value: Any) -> Number | torch.Tensor:
     if isinstance(value, np.ndarray | np.generic):
         if value.size != 1:
             raise not_a_scalar(name, value.shape)
-        value = value.item()
+        value = math.nan if np.ma.is_masked(value) else value.item()
     if isinstance(value, numbers.Integral):
         if abs(int(value)) > _LARGEST_INTEGER:
             raise ValueError(f"{name!r} is an integer beyond 2**256: log its logarithm, or a float")

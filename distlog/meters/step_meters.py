@@ -28,7 +28,7 @@ class StepMeters:
 
     def arrived(self) -> bool:
         """Whether all values are on the host. From then on, any thread may take over."""
-        return all(call.arrived() for call in self._calls)
+        return all(call.arrived() for call in tuple(self._calls))
 
     def add_up(self) -> None:
         """Move the calls whose values have arrived into `totals` and `histograms`."""

@@ -39,6 +39,12 @@ class Profiler:
         """
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        # Accelerate and Lightning wrap the optimizer in one that takes no hooks.
+        while (
+            isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer)
+            and inner is not optimizer
+        ):
+            optimizer = inner
         if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(
                 f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}: "

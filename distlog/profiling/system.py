@@ -83,14 +83,19 @@ def gpu_in_use() -> torch.device | None:
     if not torch.cuda.is_initialized():
         return None
     candidates = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
-    return next(
-        (torch.device("cuda", index) for index in candidates if torch.cuda.memory_reserved(index)), None
-    )
+    with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no figures
+        return next(
+            (torch.device("cuda", index) for index in candidates if torch.cuda.memory_reserved(index)), None
+        )
+    return None
 
 
 def gpu_memory(device: torch.device) -> dict[str, float]:
     """The allocator's own figures. Reading them does not wait for the GPU."""
-    stats = torch.cuda.memory_stats(device)
+    try:
+        stats = torch.cuda.memory_stats(device)
+    except RuntimeError:  # a pluggable allocator keeps none
+        return {}
     return {
         "gpu_allocated_bytes": stats.get("allocated_bytes.all.current", 0),
         "gpu_peak_bytes": stats.get("allocated_bytes.all.peak", 0),

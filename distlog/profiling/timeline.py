@@ -1,5 +1,6 @@
 """The phase that the training thread is in, from moment to moment."""
 
+import os
 import threading
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Timeline:
         self._clock: HostClock | CudaClock = HostClock()
         self._lap = Lap()
         self._spans: list[_Span] = []
-        self._thread = threading.get_ident()
+        self._thread = threading.get_ident(), os.getpid()
 
     @property
     def phase(self) -> str:
@@ -33,8 +34,8 @@ class Timeline:
         return innermost[0].phase if innermost else "other"
 
     def on_training_thread(self) -> bool:
-        """Work on other threads, such as prefetching, overlaps the step and is no part of its time."""
-        return threading.get_ident() == self._thread
+        """Work on other threads or in a forked worker overlaps the step, and is no part of its time."""
+        return (threading.get_ident(), os.getpid()) == self._thread
 
     def enter(self, phase: str, owner: object, *, outlasts_step: bool = False) -> None:
         self._book()
@@ -59,7 +60,7 @@ class Timeline:
         self._book()
         # An exception in backward or in the optimizer leaves its span open.
         self._spans = [span for span in self._spans if span.outlasts_step]
-        self._thread = threading.get_ident()
+        self._thread = threading.get_ident(), os.getpid()
         lap, self._lap = self._lap, Lap()
         return lap
 

@@ -1,34 +1,42 @@
 """Progress, findings and printed lines on standard output."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
-from typing import TextIO
-
-from rich.console import Console
-from rich.style import Style
+from typing import Any, TextIO
 
 from distlog.record.entries import Entry, Finding
 from distlog.sinks.wording import line_for
 
-_ALARM = Style(color="yellow", bold=True)
-
 
 class ConsoleSink:
+    """Keeps the stream that it started with, or its lines would land in a later `redirect_stdout`."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+        # By hand, because importing rich draws from the user's random state.
+        terminal = getattr(self._stream, "isatty", bool)() and os.environ.get("TERM") != "dumb"
+        self._alarm = "\x1b[1;33m{}\x1b[0m" if terminal and not os.environ.get("NO_COLOR") else "{}"
+
     def write(self, entries: Sequence[Entry]) -> None:
-        lines = [(entry, line) for entry in entries if (line := line_for(entry)) is not None]
-        if not lines:
-            return
-        stream = sys.stdout
-        console = Console(file=stream)
-        coloured = console.color_system is not None and not console.no_color
+        lines = ((entry, line) for entry in entries if (line := line_for(entry)) is not None)
         text = "".join(
-            f"{_ALARM.render(line) if coloured and isinstance(entry, Finding) else line}\n"
-            for entry, line in lines
+            f"{self._alarm.format(line) if isinstance(entry, Finding) else line}\n" for entry, line in lines
         )
-        tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
-        with tqdm.external_write_mode(stream) if tqdm else contextlib.nullcontext():
-            _write(stream, text.encode(console.encoding, "backslashreplace"), console.encoding)
+        if not text:
+            return
+        if getattr(self._stream, "closed", False):  # it was itself a redirect, which has ended
+            self._stream = sys.stdout
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
+        tqdm: Any = getattr(sys.modules.get("tqdm"), "tqdm", None)
+        # Only while a bar shows: tqdm's lock would settle multiprocessing's start method.
+        with (
+            tqdm.external_write_mode(self._stream)
+            if getattr(tqdm, "_instances", None)
+            else contextlib.nullcontext()
+        ):
+            _write(self._stream, text.encode(encoding, "backslashreplace"), encoding)
 
     def close(self) -> None:
         """Standard output is the program's."""

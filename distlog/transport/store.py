@@ -14,8 +14,8 @@ _TIMEOUT = timedelta(seconds=10)
 class StoreFinder:
     """Create it in `init`, so that it holds the store even if the process group is destroyed soon after."""
 
-    def __init__(self, run_number: int) -> None:
-        self._prefix = f"distlog/{run_number}"
+    def __init__(self, run_name: str) -> None:
+        self._prefix = f"distlog/{run_name}"
         port = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
         self._master = (os.environ["MASTER_ADDR"], int(port)) if port and port.isdecimal() else None
         self._store = self._of_process_group()
