@@ -93,7 +93,7 @@ def run_fault(random, fault, noise, ranks):
     timings, culprits = timings_of(work, gauges), {rank} if kind == "straggler" else set()
     simple, wrong = [named[rank] for named in named_by_simple_rules(timings[onset:]).values()], 0
     for end, finding in stream(timings):
-        wrong += len(set(finding.ranks) - culprits)
+        wrong += len(set(finding.ranks) - (culprits if end > onset else set()))
         if finding.kind == kind and culprits <= set(finding.ranks) and end > onset:
             cost = 1 - without[onset:end].sum() / timings.wall[onset:end, 0].sum()
             right = finding.phase == STANDARD_PHASES[phase]

@@ -1,16 +1,17 @@
 """Looks at a job again and again, and remembers what it has said."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distlog.diagnosis.balance import find_imbalance, find_stage, find_unclear
 from distlog.diagnosis.pace import Past, find_input_bound
 from distlog.diagnosis.rotating import find_rotating
-from distlog.diagnosis.straggler import explain_recoveries, explain_stragglers
+from distlog.diagnosis.straggler import TOGETHER, explain_recoveries, explain_stragglers
 from distlog.diagnosis.suspects import LONGEST_WINDOW, Suspect, find_suspects, recovery, worsening
-from distlog.diagnosis.work import Sign, Views
+from distlog.diagnosis.work import Sign, Views, Work
 from distlog.record.entries import Finding
 
 # More than the longest window, to see where a fault that fills it began.
@@ -36,6 +37,7 @@ class Changes:
 class Examiner:
     def __init__(self) -> None:
         self._suspects: dict[int, Suspect] = {}
+        self._recovered: dict[int, int] = {}  # the step, by rank
         self._cases: dict[str, _Case] = {}
         self._past = Past()
         self._seen = -1
@@ -53,13 +55,13 @@ class Examiner:
 
     def explain(self, views: Views, changes: Changes) -> list[Finding]:
         findings = [
-            case.sign.explain(views[case.certain].between(case.sign.step, case.until))
+            case.sign.explain(views.pick(case.certain).between(case.sign.step, case.until))
             for case in changes.cases
         ]
         for certain in (False, True):
             new = [suspect for suspect in changes.suspects if suspect.certain == certain]
             old = [one for one in self._present(views) if one.certain == certain and one not in new]
-            findings += explain_stragglers(views[certain], new, old)
+            findings += explain_stragglers(views.pick(certain), new, old)
         findings += explain_recoveries(changes.recovered)
         return sorted(findings, key=lambda finding: (finding.step, finding.kind, finding.ranks))
 
@@ -68,17 +70,18 @@ class Examiner:
 
     def _follow_suspects(self, views: Views, changes: Changes) -> None:
         for suspect in self._present(views):
-            if (step := recovery(views[suspect.certain], suspect)) is not None:
-                suspect.until = max(step, suspect.step + 1)
+            if (step := recovery(views.pick(suspect.certain), suspect)) is not None:
+                suspect.until = self._recovered[suspect.rank] = max(step, suspect.step + 1)
                 changes.recovered.append(self._suspects.pop(suspect.rank))
-            elif worse := worsening(views[suspect.certain], suspect):
+            elif worse := worsening(views.pick(suspect.certain), suspect):
                 suspect.until, self._suspects[suspect.rank] = worse.step, worse
                 changes.suspects.append(worse)
 
     def _find_suspects(self, views: Views, changes: Changes) -> None:
         # A collective that nobody timed, such as the script's own, makes all ranks look alike as measured.
         for certain in (True,) if views.hidden_waits else (False, True):
-            for suspect in find_suspects(views[certain], set(self._suspects)):
+            work = _forgiven(views.pick(certain), self._recovered)
+            for suspect in find_suspects(work, set(self._suspects)):
                 suspect.certain = certain and (views.hidden_waits or not _shows_as_measured(views, suspect))
                 self._suspects[suspect.rank] = suspect
                 changes.suspects.append(suspect)
@@ -105,17 +108,33 @@ class Examiner:
         hidden, known = views.hidden_waits, {suspect.rank for suspect in self._present(views)}
         rotating = None if hidden else find_rotating(views.measured, known)
         yield "rotating", not rotating, rotating or find_rotating(views.certain, known)
-        yield "imbalance", hidden, find_imbalance(views[hidden])
-        yield "input_bound", hidden, find_input_bound(views[hidden])
+        yield "imbalance", hidden, find_imbalance(views.pick(hidden))
+        yield "input_bound", hidden, find_input_bound(views.pick(hidden))
         if not hidden:
             yield "stage", False, find_stage(views.measured)
+        elif not self._suspects and "rotating" not in self._cases:
+            yield "unclear", False, find_unclear(views.measured)
         slowdown = self._past.find_slowdown(views.measured)
-        # Waiting that passes for work makes the whole job look slow, but its cause has been named.
-        faults: list[Suspect | _Case] = [*self._suspects.values(), *self._cases.values()]
-        if not any(fault.certain for fault in faults):
+        if slowdown and not self._explained(slowdown.step):
             yield "slowdown", False, slowdown
-            if hidden:
-                yield "unclear", False, find_unclear(views.measured)
+
+    def _explained(self, step: int) -> bool:
+        """Whether a slowdown since `step` has been given a cause. Hidden waiting makes all ranks look slow."""
+        began = [case.sign.step for name, case in self._cases.items() if name != "slowdown"]
+        began += [suspect.step for suspect in self._suspects.values() if suspect.certain]
+        return any(abs(step - other) <= TOGETHER for other in began)
+
+
+def _forgiven(work: Work, recovered: dict[int, int]) -> Work:
+    """Without the faults that ranks have recovered from, which stay in view for a while."""
+    steps, ranks = work.timings.steps, work.timings.ranks
+    lately = {rank: step for rank, step in recovered.items() if step > steps[0] and rank in ranks}
+    if lately:
+        work = replace(work, extra=work.extra.copy(), grade=work.grade.copy())
+    for rank, step in lately.items():
+        cells = slice(bisect_left(steps, step)), ranks.index(rank)
+        work.extra[cells] = work.grade[cells] = 0
+    return work
 
 
 def _shows_as_measured(views: Views, suspect: Suspect) -> bool:

@@ -77,6 +77,9 @@ class Past:
         slowest_quarter = np.sort(recent.healthy.reshape(4, -1))[:, _RECENT_STEPS // 8].min()
         if slowest_quarter < best.step + least:
             return None
+        # The others may be waiting for a rank that no longer reports.
+        if np.isnan(recent.own[-_PAST_STEPS:]).all(axis=0).any():
+            return None
         # More tokens take longer, and that is no fault.
         if best.tokens and slowest_quarter < best.step * _tokens(recent) / best.tokens + least:
             return None

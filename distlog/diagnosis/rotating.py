@@ -22,7 +22,7 @@ def find_rotating(work: Work, known: set[int]) -> Sign | None:
     """The stalls of `known` stragglers are left out."""
     recent = work[-_WINDOWS[-1] :]
     shortest = max(_LEAST_STALL_SHARE * quantile(recent.healthy), LEAST_STALL_SECONDS)
-    rows, columns = np.nonzero(recent.extra > shortest / _ALIKE)
+    rows, columns = np.divmod(np.flatnonzero(recent.extra > shortest / _ALIKE), work.own.shape[1])
     if len(rows) < _LEAST_SURPRISE:
         return None
     seconds = recent.extra[rows, columns]

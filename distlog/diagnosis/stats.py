@@ -13,7 +13,7 @@ Flags = NDArray[np.bool_]
 def lower_median(values: Floats) -> Floats:
     """Over ranks, leaving out NaN, which sorts last. Of two ranks it is the faster."""
     middle = (np.count_nonzero(values == values, axis=1) - 1) // 2
-    return np.sort(values, axis=1)[np.arange(len(values)), middle]
+    return np.asarray(np.sort(values, axis=1)[np.arange(len(values)), middle])
 
 
 def slowest(values: Floats) -> Floats:

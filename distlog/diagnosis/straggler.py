@@ -14,8 +14,8 @@ from distlog.record.text import duration, name_ranks
 from distlog.record.timings import Floats, Timings
 
 BLOCKS = SHORTEST_WINDOW  # the fewest steps in which a rank can be named
-# Ranks that became slow within this many steps of each other are taken to have one cause.
-_TOGETHER = 32
+# Faults that began within this many steps of each other are taken to have one cause.
+TOGETHER = 32
 
 _ADVICE = {
     "data": "Look at its DataLoader: the workers, the storage that it reads, and its share of the data.",
@@ -56,7 +56,7 @@ def explain_stragglers(work: Work, suspects: list[Suspect], others: list[Suspect
 def explain_recoveries(suspects: list[Suspect]) -> Iterator[Finding]:
     while ended := [(suspect.until, suspect) for suspect in suspects if suspect.until is not None]:
         step = min(until for until, _ in ended)
-        group = [suspect for until, suspect in ended if until <= step + _TOGETHER]
+        group = [suspect for until, suspect in ended if until <= step + TOGETHER]
         suspects = [suspect for suspect in suspects if suspect not in group]
         ranks, began = sorted({suspect.rank for suspect in group}), min(suspect.step for suspect in group)
         keeps = "keeps up with its" if len(ranks) == 1 else "keep up with their"
@@ -67,7 +67,7 @@ def explain_recoveries(suspects: list[Suspect]) -> Iterator[Finding]:
 def _alike(first: _Measured, second: _Measured) -> bool:
     one, other = first.suspect, second.suspect
     same = (first.phase, one.steady, one.until is None) == (second.phase, other.steady, other.until is None)
-    return same and max(other.step - one.step, abs((other.until or 0) - (one.until or 0))) <= _TOGETHER
+    return same and max(other.step - one.step, abs((other.until or 0) - (one.until or 0))) <= TOGETHER
 
 
 def _measure(work: Work, suspect: Suspect) -> _Measured:

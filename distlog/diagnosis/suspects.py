@@ -21,8 +21,8 @@ class _Rule(NamedTuple):
 
 
 _RULES = (
-    _Rule(16, 0.9, range(5, 6), seconds=0.25, surprise=-math.inf),
-    *(_Rule(steps, share, range(1, 6)) for steps, share in ((64, 0.75), (128, 0.6), (256, 0.55))),
+    _Rule(16, 0.88, range(5, 6), seconds=0.25, surprise=-math.inf),
+    *(_Rule(steps, share, range(1, 6)) for steps, share in ((64, 0.75), (128, 0.6), (256, 0.5))),
     *(_Rule(steps, 12 / steps, range(4, 7), steady=False) for steps in (64, 128, 192, 256)),
 )
 SHORTEST_WINDOW, LONGEST_WINDOW = _RULES[0].steps, _RULES[-1].steps
@@ -66,11 +66,11 @@ def recovery(work: Work, suspect: Suspect) -> int | None:
     """The step from which on it has been like its peers, if that is long enough ago."""
     slow = suspect.slow_steps(work)
     there = ~np.isnan(work.extra[:, work.timings.ranks.index(suspect.rank)])
-    rows = np.flatnonzero(there)
+    rows = np.flatnonzero(there & (np.array(work.timings.steps) >= suspect.step))
     lately = slow[rows[-suspect.window :]]
     if len(lately) < suspect.window or lately.mean() > (3 * suspect.peer_rate + suspect.rate) / 4:
         return None
-    return work.timings.steps[rows[rate_onset(slow[rows], suspect.rate, suspect.peer_rate)]]
+    return work.timings.steps[int(rows[rate_onset(slow[rows], suspect.rate, suspect.peer_rate)])]
 
 
 def worsening(work: Work, suspect: Suspect) -> Suspect | None:
@@ -95,19 +95,27 @@ def _apply(rule: _Rule, work: Work, slow: Flags, there: Flags, new: Flags | bool
     quarters, present = _by_quarter(slow), _by_quarter(there[None])[0]
     counts, steps = quarters.sum(axis=1, dtype=float), np.maximum(present.sum(axis=0), rule.steps / 2)
     often = (counts >= rule.share * steps) & new
-    if not often.any():
-        return
-    # A burst, however bad, does not recur throughout the window.
-    often &= (quarters >= (present / 2 if rule.steady else 1)).all(axis=1)
     for stage in work.stages:
         if stage.stop - stage.start > 1 and often[:, stage].any():
             peers, surprises = _against_peers(counts[:, stage])
             passed = often[:, stage] & (surprises >= rule.surprise + math.log(len(work.timings.ranks)))
+            passed &= _throughout(rule, quarters[:, :, stage], present[:, stage], peers / rule.steps)
             for index in np.flatnonzero(passed.any(axis=0)):
                 rung = max(np.flatnonzero(passed[:, index]), key=lambda rung: (surprises[rung, index], rung))
                 for column in _with_its_host(work, stage, stage.start + int(index), counts[rung] * new):
                     peer_rate = peers[rung, index] / rule.steps
                     yield from _suspect(work, rule, column, rule.grades[rung], peer_rate)
+
+
+def _throughout(rule: _Rule, quarters: np.ndarray, present: np.ndarray, peer_rate: np.ndarray) -> Flags:
+    """A burst, however bad, does not recur in every quarter of the window."""
+    if not rule.steady:
+        return np.asarray(quarters.all(axis=1))
+    # Only the steps that chance would have left fast are evidence.
+    chance = peer_rate[:, None] * present
+    beyond, room = quarters - chance, present - chance
+    each = (beyond >= 0.75 * rule.share * room).all(axis=1)
+    return np.asarray(each & (beyond.sum(axis=1) >= rule.share * room.sum(axis=1)))
 
 
 def _by_quarter(flags: Flags) -> np.ndarray:
@@ -136,7 +144,12 @@ def _with_its_host(work: Work, stage: slice, column: int, counts: np.ndarray) ->
 def _suspect(work: Work, rule: _Rule, column: int, grade: int, peer_rate: float) -> Iterator[Suspect]:
     rows = np.flatnonzero(~np.isnan(work.extra[:, column]))
     slow = work.grade[rows, column] >= grade
-    start = rate_onset(slow, peer_rate, slow[-rule.steps :].mean())
+    if rule.steady:
+        start = level_onset(work.extra[rows, column], quantile(work.extra[rows[-rule.steps :], column]))
+        # Beside one slow rank, its only peer is never the slower, and so understates chance.
+        peer_rate = max(peer_rate, 0.2)
+    else:
+        start = rate_onset(slow, peer_rate, slow[-rule.steps :].mean())
     rate, since = float(slow[start:].mean()), rows[start:]
     seconds = quantile(work.extra[since[slow[start:]], column])
     # Priced as if it were the only slow rank: in a large job, chance delays elsewhere hide it for now.

@@ -33,7 +33,7 @@ def slowdown(timings: Timings) -> float:
     if np.isnan(timings.seconds).all():
         return 1.0
     views = views_of(timings)
-    work = views[views.hidden_waits]
+    work = views.pick(views.hidden_waits)
     # The slowest rank's wait is communication, which evenly spread work would still pay for.
     wall = np.fmax(lower_median(work.timings.wall), slowest(work.own))
     return float(wall.sum() / (wall - slowest(work.own) + mean(work.own)).sum())
@@ -44,8 +44,8 @@ def _from_timings(timings: Timings) -> list[Finding]:
         return []
     views, examiner, changes = views_of(timings), Examiner(), Changes([], [], [])
     steps = len(views.measured)
-    # A long run gets fewer looks, to be done in seconds.
-    stride = min(max(8, steps // 2000), 64)
+    # A long or a wide run gets fewer looks, to be done in seconds.
+    stride = min(max(8, steps // 2000, len(timings.ranks) // 256), 64)
     for end in [*range(stride, steps, stride), steps]:
         new = examiner.look(views.last(STEPS_IN_VIEW, end))
         changes.suspects += new.suspects

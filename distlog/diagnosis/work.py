@@ -89,14 +89,14 @@ class Views(NamedTuple):
 
     measured: Work  # all but `wait` is own work
     certain: Work  # only what a waiting rank would not show is
+    hidden_waits: bool  # the measured phases are known to include waiting
 
     def last(self, steps: int, end: int) -> "Views":
         rows = slice(max(end - steps, 0), end)
-        return Views(self.measured[rows], self.certain[rows])
+        return Views(self.measured[rows], self.certain[rows], self.hidden_waits)
 
-    @property
-    def hidden_waits(self) -> bool:
-        return any(info.hidden_waits for info in self.measured.timings.info.values())
+    def pick(self, certain: bool) -> Work:
+        return self.certain if certain else self.measured
 
 
 def views_of(timings: Timings) -> Views:
@@ -123,7 +123,8 @@ def views_of(timings: Timings) -> Views:
     sure = _certain(dict(zip(seconds, phases, strict=True)), seconds.get("backward", nothing) + wait, stages)
     sure_total = _total(sure)
     sure_own = sure_total if own is even else sure_total + own - even
-    return Views(view(phases, own, even), view(sure, sure_own, sure_total))
+    hidden = any(info.hidden_waits for info in timings.info.values())
+    return Views(view(phases, own, even), view(sure, sure_own, sure_total), hidden)
 
 
 def stage_of(timings: Timings, rank: int) -> str:
@@ -133,7 +134,7 @@ def stage_of(timings: Timings, rank: int) -> str:
 def _by_stage(timings: Timings) -> tuple[Timings, list[slice]]:
     """The steps that some rank finished, with each stage's ranks side by side."""
     labels = [stage_of(timings, rank) for rank in timings.ranks]
-    columns = sorted(range(len(labels)), key=labels.__getitem__)
+    columns = np.argsort(labels, kind="stable")
     rows = np.flatnonzero(slowest(timings.seconds[:, :, 0]) >= 0)
     if len(rows) < len(timings.steps) or labels != sorted(labels):
         timings = replace(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distlog.diagnosis.live import LiveDiagnosis
 from distlog.record.entries import STANDARD_PHASES, RankInfo
 from distlog.record.timings import Timings
 
@@ -31,3 +32,9 @@ def job(work, *, waits_in=WAIT, meets_before_forward=None, stages=None, hidden_w
     steps, ranks = tuple(range(first_step, first_step + len(work))), tuple(range(work.shape[1]))
     info = {r: RankInfo(r, f"node-{r // 4}", 1, "cpu", stages and stages[r], hidden_waits) for r in ranks}
     return Timings(steps, ranks, STANDARD_PHASES, seconds, info)
+
+
+def live(timings, look_every=16):
+    """What rank 0 would say while the job runs."""
+    diagnosis, starts = LiveDiagnosis(), range(1, len(timings.steps), look_every)
+    return [found for start in starts for found in diagnosis.add(timings[start : start + look_every])]
