@@ -126,7 +126,7 @@ class Recorder:
             warn(f"rank {self.world.rank} closed before its GPU had finished, so its last steps are missing")
         report = None
         if error is not None and not isinstance(error, KeyboardInterrupt):
-            report = failure.describe(error, self._profiler.timeline.phase)
+            report = failure.describe(error, self._profiler.timeline)
         self.courier.close(patience, report, failing=error is not None)
 
     def _end(self, lap: Lap, wall_time: float) -> None:

@@ -3,8 +3,8 @@
 import re
 import traceback
 
-from distlog.profiling import profiler
 from distlog.profiling.pulse import MODULE_CALL, Frame, place_in
+from distlog.profiling.timeline import Timeline
 from distlog.record.messages import Failure
 
 _MAX_LINES, _MAX_LINE_LENGTH = 200, 1000
@@ -24,7 +24,7 @@ def cause_of(error: BaseException | None) -> BaseException | None:
     return None if isinstance(error, GeneratorExit) else error
 
 
-def describe(error: BaseException, open_phase: str) -> Failure:
+def describe(error: BaseException, timeline: Timeline) -> Failure:
     frames = [
         (f.f_code.co_filename, line or 0, f.f_code.co_name)
         for f, line in traceback.walk_tb(error.__traceback__)
@@ -33,7 +33,7 @@ def describe(error: BaseException, open_phase: str) -> Failure:
     return Failure(
         f"{type(error).__name__}: {_first_line(error)}".removesuffix(": ")[:300],
         place_in(frames[::-1]),
-        _phase_of(frames) if open_phase == "other" else open_phase,
+        _phase_of(error, frames, timeline),
         [line[:_MAX_LINE_LENGTH] for line in lines],
         # Unindented lines are the messages of the whole chain, and the others are source text.
         any(_FROM_A_PEER.search(line) for line in lines if not line.startswith(" ")),
@@ -44,7 +44,9 @@ def _first_line(error: BaseException) -> str:
     return str(traceback.TracebackException(type(error), error, None)).strip().partition("\n")[0]
 
 
-def _phase_of(frames: list[Frame]) -> str | None:
-    """On its way up, the exception has closed these phases."""
-    files = {file for file, _, _ in frames}
-    return "data" if profiler.__file__ in files else "forward" if MODULE_CALL in files else None
+def _phase_of(error: BaseException, frames: list[Frame], timeline: Timeline) -> str | None:
+    """On its way up, the exception has closed every phase but backward and the optimizer."""
+    if timeline.phase != "other":
+        return timeline.phase
+    in_a_module = any(file == MODULE_CALL for file, _, _ in frames)
+    return timeline.raised_in.get(id(error), "forward" if in_a_module else None)

@@ -146,8 +146,10 @@ class _Phase:
         if self._timeline.on_training_thread():
             self._timeline.enter(self._name, self, outlasts_step=True)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self._timeline.on_training_thread():
+            if error is not None and not isinstance(error, StopIteration):
+                self._timeline.raised_in.setdefault(id(error), self._name)
             self._timeline.leave(self)
 
 

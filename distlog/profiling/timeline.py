@@ -23,6 +23,9 @@ class Timeline:
     def __init__(self) -> None:
         self.device: torch.device | None = None
         self.changes = 0
+        self.raised_in: dict[
+            int, str
+        ] = {}  # this step's exceptions, by id, and the innermost phase each left
         self._clock: HostClock | CudaClock = HostClock()
         self._lap = Lap()
         self._spans: list[_Span] = []
@@ -61,6 +64,7 @@ class Timeline:
         # An exception in backward or in the optimizer leaves its span open.
         self._spans = [span for span in self._spans if span.outlasts_step]
         self._thread = threading.get_ident(), os.getpid()
+        self.raised_in.clear()
         lap, self._lap = self._lap, Lap()
         return lap
 

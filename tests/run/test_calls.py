@@ -221,3 +221,11 @@ def test_a_sink_gets_the_start_and_the_points_and_is_closed(tmp_path):
     assert sink[0].config == {"lr": 0.1}
     assert [(e.step, e.values) for e in sink if isinstance(e, Scalars) and "x" in e.values] == [(0, {"x": 4})]
     assert sink[-1] == "closed"
+
+
+def test_an_exception_is_placed_in_the_innermost_phase_that_it_left(tmp_path):
+    with pytest.raises(KeyError), distlog.init(tmp_path) as run, run.phase("validation"), run.phase("decode"):
+        raise KeyError
+    assert [(found.kind, found.phase) for found in distlog.read(tmp_path).findings] == [
+        ("lost_rank", "decode")
+    ]

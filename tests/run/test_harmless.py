@@ -72,8 +72,9 @@ def close_on_alarm(rank, folder):
 
     signal.signal(signal.SIGALRM, close_and_leave)
     rng = random.Random(0)
+    runs = []  # kept, since Python swallows an exception that comes while it collects their threads
     for trial in range(40):
-        run = distlog.init(folder / str(trial))
+        runs.append(run := distlog.init(folder / str(trial)))
         with contextlib.suppress(TimeoutError):
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.001, 0.003))
             while True:
