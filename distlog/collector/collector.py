@@ -134,6 +134,7 @@ class Collector:
             self._lines.add(rank, step_number, text)
         for sample in report.samples:
             self._entries += [sample, *self._series.add_sample(sample)]
+            self._monitor.add_sample(sample)
         for text in report.troubles:
             self._outputs.complain(f"on rank {rank}, {text}", text)
         if report.query is not None:
