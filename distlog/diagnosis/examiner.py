@@ -89,27 +89,25 @@ class Examiner:
     def _follow_job(self, views: Views, changes: Changes, new_steps: int) -> None:
         last = views.measured.timings.steps[-1]
         for case in self._cases.values():
-            case.missed += new_steps
+            case.missed, case.until = case.missed + new_steps, case.seen + 1
         for name, certain, sign in self._signs(views):
             known = self._cases.get(name)
             if sign and known and sign.size <= 2.5 * known.sign.size:
-                known.seen, known.missed = last, 0
+                known.seen, known.missed, known.until = last, 0, None
             elif sign:
                 if known:
-                    known.until, sign = known.seen, sign._replace(step=max(sign.step, known.sign.step + 1))
+                    sign = sign._replace(step=max(sign.step, known.sign.step + 1))
                 self._cases[name] = _Case(sign, certain, last)
                 changes.cases.append(self._cases[name])
         # Only after a long absence, so that a fault at the edge of being seen is not said again and again.
-        for name in [name for name, case in self._cases.items() if case.missed > STEPS_IN_VIEW]:
-            case = self._cases.pop(name)
-            case.until = case.seen + 1
+        self._cases = {name: case for name, case in self._cases.items() if case.missed <= STEPS_IN_VIEW}
 
     def _signs(self, views: Views) -> Iterator[tuple[str, bool, Sign | None]]:
         hidden, known = views.hidden_waits, {suspect.rank for suspect in self._present(views)}
         rotating = None if hidden else find_rotating(views.measured, known)
         yield "rotating", not rotating, rotating or find_rotating(views.certain, known)
         yield "imbalance", hidden, find_imbalance(views.pick(hidden))
-        yield "input_bound", hidden, find_input_bound(views.pick(hidden))
+        yield "input_bound", hidden, find_input_bound(views.pick(hidden), rotating="rotating" in self._cases)
         if not hidden:
             yield "stage", False, find_stage(views.measured)
         elif not self._suspects and "rotating" not in self._cases:
@@ -119,7 +117,7 @@ class Examiner:
             yield "slowdown", False, slowdown
 
     def _explained(self, step: int) -> bool:
-        """Whether a slowdown since `step` has been given a cause. Hidden waiting makes all ranks look slow."""
+        """Whether a slowdown since `step` has a known cause. Hidden waiting makes all ranks look slow."""
         began = [case.sign.step for name, case in self._cases.items() if name != "slowdown"]
         began += [suspect.step for suspect in self._suspects.values() if suspect.certain]
         return any(abs(step - other) <= TOGETHER for other in began)

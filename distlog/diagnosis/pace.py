@@ -28,12 +28,15 @@ _COMPUTE_ADVICE = "Check whether the inputs have grown, and whether the devices 
 _HIDDEN_ADVICE = "This model's phases include waiting, so one slow rank or the network would look the same."
 
 
-def find_input_bound(work: Work) -> Sign | None:
+def find_input_bound(work: Work, *, rotating: bool) -> Sign | None:
+    """If stalls that move have been reported, only what most ranks wait in the same step is news."""
     if "data" not in work.timings.phases:
         return None
     for window in (window for window in _INPUT_WINDOWS if window <= len(work)):
+        data = work.phase("data")[-window:]
+        data = lower_median(data) if rotating else data[:, :: 1 + data.shape[1] // _SAMPLED_RANKS]
         # Means, since a loader with k workers stalls only in every k-th step.
-        data = lower_median(mean(work.phase("data")[-window:].reshape(4, window // 4, -1)))
+        data = lower_median(mean(data.reshape(4, window // 4, -1)))
         wall = work.wall[-window:].reshape(4, -1).mean(axis=1)
         if (data >= np.fmax(_INPUT_SHARE * wall, _LEAST_LOST_SECONDS / window)).all():
             seconds = float(data.mean())

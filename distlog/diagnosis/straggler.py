@@ -77,7 +77,9 @@ def _measure(work: Work, suspect: Suspect) -> _Measured:
     slow = suspect.slow_steps(work)
     rows = slice(None) if suspect.steady else slow
     pairs = [(seconds[rows, column], lower_median(seconds[rows, peers])) for seconds in work.by_phase]
-    phase = int(np.argmax([quantile(ours - theirs) for ours, theirs in pairs]))
+    # Among a few stalls, the steps of one burst could outvote them in a median.
+    usual = quantile if suspect.steady else lambda extra: np.nansum(np.minimum(extra, 4 * suspect.seconds))
+    phase = int(np.argmax([usual(ours - theirs) for ours, theirs in pairs]))
     rate = slow.sum() / max(np.count_nonzero(~np.isnan(work.own[:, column])), 1)
     ours, theirs = map(quantile, pairs[phase])
     return _Measured(suspect, work.timings.phases[phase], ours, theirs, float(rate))

@@ -65,7 +65,9 @@ class Work:
         return self.share(float(saved))
 
     def share(self, seconds: float) -> float:
-        return min(max(seconds / (float(self.wall.sum()) + self.later), 0.0), 1.0)
+        # A delay late in the last step has not reached the other ranks' clocks yet.
+        lasted = max(self.wall.sum(), np.nansum(self.healthy + slowest(self.extra)))
+        return float(np.clip(seconds / (lasted + self.later), 0, 1))
 
     def finding(
         self, kind: str, phase: str | None, cost: float, what: str, advice: str, **evidence: Any

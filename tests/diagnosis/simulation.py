@@ -38,3 +38,27 @@ def live(timings, look_every=16):
     """What rank 0 would say while the job runs."""
     diagnosis, starts = LiveDiagnosis(), range(1, len(timings.steps), look_every)
     return [found for start in starts for found in diagnosis.add(timings[start : start + look_every])]
+
+
+def odd_job(seed):
+    """A job with several large faults, and with any of its rows, ranks, phases and tokens missing."""
+    random = np.random.default_rng(seed)
+    ranks, steps = int(random.choice([1, 2, 3, 9])), int(random.choice([3, 20, 70, 300, 500]))
+    work = own_work(ranks, steps, seed=seed, noise=random.choice([0, 0.1]), uneven=random.choice([0, 0, 0.3]))
+    for _ in range(random.integers(4)):
+        start, phase = random.integers(steps), random.choice([DATA, FORWARD, OTHER])
+        rows = np.arange(start, min(steps, start + random.integers(400)), random.choice([1, 1, 5]))
+        columns = [random.integers(ranks), rows % ranks, slice(None)][random.integers(3)]
+        work[rows, columns, phase] += random.choice([0.02, 0.2, 5])
+    stages = random.choice(list("ab"), ranks).tolist() if random.random() < 0.3 else None
+    timings = job(work, stages=stages, hidden_waits=random.random() < 0.3)
+    timings.seconds[random.random((steps, ranks)) < random.choice([0, 0, 0.1, 0.7])] = np.nan
+    if random.random() < 0.3:
+        timings.seconds[random.integers(steps) :, random.integers(ranks)] = np.nan
+    kept = np.sort(random.permutation(6)[: random.choice([1, 3, 6, 6])])
+    tokens = (1000 * work[:, :, FORWARD]).round() * (
+        random.random((steps, ranks)) < random.choice([0, 0.5, 1])
+    )
+    gauges = {"tokens": tokens} if random.random() < 0.5 else {}
+    phases, info = tuple(STANDARD_PHASES[index] for index in kept), timings.info if seed % 4 else {}
+    return Timings(timings.steps, timings.ranks, phases, timings.seconds[:, :, kept], info, gauges)

@@ -1,13 +1,25 @@
 """Each kind of verdict, both while the job runs and afterwards."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from distlog.diagnosis.verdict import covers, diagnose
+from distlog.diagnosis.verdict import covers, diagnose, slowdown
 from distlog.record.entries import STANDARD_PHASES, Finding
-from tests.diagnosis.simulation import BACKWARD, DATA, FORWARD, OTHER, STEP, WAIT, job, live, own_work
+from tests.diagnosis.simulation import (
+    BACKWARD,
+    DATA,
+    FORWARD,
+    OTHER,
+    STEP,
+    WAIT,
+    job,
+    live,
+    odd_job,
+    own_work,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 COMPUTE = slice(FORWARD, BACKWARD + 1)
@@ -220,3 +232,28 @@ def test_where_waiting_is_hidden_it_says_so_and_blames_nobody(examine, phase, si
     (finding,) = examine(job(work, waits_in=BACKWARD, hidden_waits=True))
     assert finding.ranks == ()
     assert "phases include waiting" in finding.message
+
+
+def test_a_stall_in_data_that_moves_is_one_finding(examine):
+    work, steps = own_work(4), np.arange(100, 300)
+    work[steps, steps % 4, DATA] += 0.3
+    assert brief(examine(job(work))) == [("rotating", (), 100)]
+
+
+def test_a_slowdown_that_passed_is_described_by_the_steps_that_it_lasted():
+    work = own_work(4, 600)
+    work[100:260, :, OTHER] += STEP
+    (finding,) = diagnose(job(work))
+    assert finding.evidence["seconds"] == pytest.approx(2 * STEP, rel=0.05)
+    assert finding.cost == pytest.approx(160 / 660, abs=0.04)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_odd_timings_give_well_formed_findings(examine, seed):
+    timings = odd_job(seed)
+    assert 0.999 < slowdown(timings) < np.inf
+    for finding in examine(timings):
+        assert 0 <= finding.cost <= 1
+        assert finding.step in timings.steps
+        assert " nan" not in finding.message
+        json.dumps([finding.step, finding.cost, finding.ranks, finding.evidence], allow_nan=False)
