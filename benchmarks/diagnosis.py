@@ -4,6 +4,7 @@ Set DISTLOG_TRACES to a folder with the traces of docs/diagnosis.md to include r
 """
 
 import argparse
+import functools
 import time
 from collections import Counter
 from pathlib import Path
@@ -142,9 +143,11 @@ def report_healthy(options):
     for random, noise, ranks in cases((options.seed, 99), HEALTHY_RUNS, options.scale, options.most_ranks):
         timings = timings_of(NOISES[noise](random, HEALTHY_STEPS, ranks))
         runs, rank_steps = runs + 1, rank_steps + HEALTHY_STEPS * ranks
-        said.update((finding.kind, finding.ranks, noise, ranks) for _, finding in stream(timings))
+        for _, finding in stream(timings):
+            said[f"{finding.kind} ({noise} at {ranks} ranks)"] += len(finding.ranks) or 1
         simple.update({rule: int(named.any()) for rule, named in named_by_simple_rules(timings).items()})
-    print(f"healthy: {said.total()} findings in {runs} runs of {rank_steps:,} rank-steps in all", *said)
+    print(f"healthy: {runs} runs, {rank_steps:,} rank-steps; ranks named, or findings that name none:")
+    print("  " + (", ".join(f"{count} x {what}" for what, count in said.items()) or "none"))
     print("  runs in which a simple rule named a rank:", dict(simple))
 
 
@@ -178,11 +181,13 @@ def _cpu_seconds(function, argument):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000, help="the thresholds were tuned on seeds below 10")
+    parser.add_argument("--seed", type=int, default=1000, help="the thresholds were tuned on seeds 0 and 1")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of runs")
     parser.add_argument("--most-ranks", type=int, default=4096)
+    parser.add_argument("--burst-steps", type=float, default=4, help="the mean length of a burst")
     parser.add_argument("--only", choices=["faults", "healthy", "traces", "speed"])
     options = parser.parse_args()
+    NOISES["bursty"] = functools.partial(NOISES["bursty"], mean_steps=options.burst_steps)
     reports = {
         "faults": lambda: report_faults(options),
         "healthy": lambda: report_healthy(options),

@@ -59,11 +59,11 @@ def heavy(random, steps, ranks):
     return work
 
 
-def bursty(random, steps, ranks):
-    """3% jitter, and in 1% of a rank's steps a burst begins: 10-30% slower, for 4 steps on average."""
+def bursty(random, steps, ranks, mean_steps=4):
+    """3% jitter, and in 1% of a rank's steps a burst begins: 10-30% slower, for a geometric time."""
     work = _jitter(random, steps, ranks)
     for row, column in np.argwhere(random.random((steps, ranks)) < 0.01):
-        work[row : row + random.geometric(1 / 4), column, OWN_PHASES] *= random.uniform(1.1, 1.3)
+        work[row : row + random.geometric(1 / mean_steps), column, OWN_PHASES] *= random.uniform(1.1, 1.3)
     return work
 
 

@@ -14,8 +14,8 @@ from distlog.record.timings import timings_of
 from distlog.transport.threads import Deadline
 
 _INTERVAL_SECONDS = 1.0
-# A look takes time in proportion to the ranks, so larger jobs get fewer.
-_RANKS_A_SECOND = 512
+# A look takes longer the more ranks and new steps there are, so jobs with more than this get fewer.
+_RANKS_A_LOOK, _STEPS_A_LOOK = 512, 128
 
 
 class Monitor:
@@ -44,7 +44,8 @@ class Monitor:
         """What has changed since the last call, in the times and in the samples."""
         found, self._found = self._found, []
         if self._steps and (final or not self._due.left):
-            self._due = Deadline(max(_INTERVAL_SECONDS, self._roster.world_size / _RANKS_A_SECOND))
+            load = max(self._roster.world_size / _RANKS_A_LOOK, len(self._steps) / _STEPS_A_LOOK, 1)
+            self._due = Deadline(load * _INTERVAL_SECONDS)
             timings = timings_of(list(self._steps), self._roster.info)
             self._steps.clear()
             found += self._diagnosis.add(timings)
