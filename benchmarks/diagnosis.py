@@ -181,7 +181,7 @@ def _cpu_seconds(function, argument):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000, help="the thresholds were tuned on seeds 0 and 1")
+    parser.add_argument("--seed", type=int, default=2000, help="the thresholds were tuned on seeds 0 and 1")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of runs")
     parser.add_argument("--most-ranks", type=int, default=4096)
     parser.add_argument("--burst-steps", type=float, default=4, help="the mean length of a burst")

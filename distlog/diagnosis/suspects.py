@@ -18,11 +18,14 @@ class _Rule(NamedTuple):
     steady: bool = True  # or else only the first step of each stall counts, so that a burst counts once
     seconds: float = 0.5  # the least extra time in all; less is the scheduler's doing
     surprise: float = 12.0  # about one in a million, before allowing for the number of ranks
+    calm_only: bool = False  # not for jobs whose ranks have long bursts
 
 
 _RULES = (
     _Rule(16, 0.88, range(5, 6), seconds=0.25, surprise=-math.inf),
-    *(_Rule(steps, share, range(1, 6)) for steps, share in ((64, 0.75), (128, 0.6), (256, 0.5))),
+    _Rule(64, 0.75, range(1, 6), calm_only=True),
+    _Rule(128, 0.6, range(1, 6)),
+    _Rule(256, 0.5, range(1, 6)),
     *(_Rule(steps, 12 / steps, range(4, 7), steady=False) for steps in (64, 128, 192, 256)),
 )
 SHORTEST_WINDOW, LONGEST_WINDOW = _RULES[0].steps, _RULES[-1].steps
@@ -95,6 +98,8 @@ def _apply(rule: _Rule, work: Work, slow: Flags, there: Flags, new: Flags | bool
     quarters, present = _by_quarter(slow), _by_quarter(there[None])[0]
     counts, steps = quarters.sum(axis=1, dtype=float), np.maximum(present.sum(axis=0), rule.steps / 2)
     often = (counts >= rule.share * steps) & new
+    if rule.calm_only and often.any() and _has_long_bursts(work):
+        return
     for stage in work.stages:
         if stage.stop - stage.start > 1 and often[:, stage].any():
             peers, surprises = _against_peers(counts[:, stage])
@@ -105,6 +110,14 @@ def _apply(rule: _Rule, work: Work, slow: Flags, there: Flags, new: Flags | bool
                 for column in _with_its_host(work, stage, stage.start + int(index), counts[rung] * new):
                     peer_rate = peers[rung, index] / rule.steps
                     yield from _suspect(work, rule, column, rule.grades[rung], peer_rate)
+
+
+def _has_long_bursts(work: Work) -> bool:
+    """Whether a rank was slow for 24 steps and then fine, which another's next burst may well outdo."""
+    slow = work.grade[len(work) % 8 :] >= 2
+    blocks = slow.reshape(-1, 8, slow.shape[1]).sum(axis=1) >= 7
+    bursts = blocks[:-2] & blocks[1:-1] & blocks[2:]
+    return bool((bursts.any(axis=0) & (slow[-16:].sum(axis=0) <= 2)).any())
 
 
 def _throughout(rule: _Rule, quarters: np.ndarray, present: np.ndarray, peer_rate: np.ndarray) -> Flags:

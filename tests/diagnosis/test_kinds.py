@@ -70,6 +70,16 @@ def test_a_burst_is_no_fault(examine):
     assert examine(job(work)) == []
 
 
+def test_in_a_job_with_long_bursts_it_takes_longer_to_be_named(examine):
+    work = own_work(8, 400)
+    work[100:170, 3] *= 1.2
+    assert examine(job(work))[0].ranks == (3,)
+    work[30:65, 5] *= 1.2
+    assert examine(job(work)) == []
+    work[170:, 3] *= 1.2
+    assert brief(examine(job(work))) == [("straggler", (3,), 100)]
+
+
 @pytest.mark.parametrize("seconds", [0.007, 0.06])
 def test_a_whole_host_is_named_as_a_host(examine, seconds):
     work = own_work(16)
