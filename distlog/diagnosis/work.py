@@ -75,16 +75,17 @@ def _stages(timings: Timings) -> list[list[int]]:
 def _certain_work(timings: Timings, stages: list[list[int]]) -> Floats:
     """Own work when any phase but `data` may include waiting.
 
-    A rank's extra time in forward counts only as far as a peer spent longer in backward, where it would have
-    waited for that rank. Other extra time could be waiting, and is dropped.
+    Ranks end backward together, so the one whose two passes are shortest came last, and the others waited for
+    it. Extra time in forward counts only if it fits into those shortest passes. Other extra time is dropped.
     """
     work = measured_work(timings)
     backward = timings.phase("backward") + timings.phase("wait")
     for stage in stages:
-        peers_waited = slowest(backward[:, stage])[:, None] - backward[:, stage]
+        passes = timings.phase("forward")[:, stage] + backward[:, stage]
+        room = np.fmin.reduce(passes, axis=1, keepdims=True) - backward[:, stage]
         for index, phase in enumerate(timings.phases):
             if phase != "data":
                 seconds = work[:, stage, index]
                 least = np.fmin.reduce(seconds, axis=1, keepdims=True)
-                work[:, stage, index] = np.minimum(seconds, least + peers_waited * (phase == "forward"))
+                work[:, stage, index] = np.minimum(seconds, np.fmax(least, room * (phase == "forward")))
     return work

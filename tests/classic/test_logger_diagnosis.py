@@ -72,8 +72,6 @@ def test_every_tenth_step_is_enough(tmp_path, phase):
 @pytest.mark.parametrize("batch_norm", [False, True])
 @pytest.mark.parametrize("phase", ["data", "forward", "backward", "untimed"])
 @pytest.mark.parametrize("culprit", [0, 3])
-def test_among_four_ranks(tmp_path, culprit, phase, batch_norm, request):
-    if batch_norm and culprit == 3 and phase in ("data", "untimed"):
-        request.applymarker(pytest.mark.xfail(reason="the rank that relays buffers to a late one is blamed"))
+def test_among_four_ranks(tmp_path, culprit, phase, batch_norm):
     expected = [("straggler", [culprit], phase)] if phase in ("data", "forward") else []
     assert blamed(tmp_path, 4, culprit, phase, batch_norm=batch_norm) == expected
