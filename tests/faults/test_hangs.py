@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import distlog
+from distlog.collector import watchdog
 from tests.processes import run_ranks
 from tests.runs import eventually, log_lines, points
 
@@ -55,7 +56,7 @@ class Model(torch.nn.Linear):
 def train(rank, folder, culprit, where, watched=True, stick=stand_still, at_step=3):
     def visit(place):
         if (rank, place, run.current_step) == (culprit, where, at_step):
-            stick(folder)
+            stick(run.dir)
 
     def batches():
         for _ in range(6):
@@ -76,8 +77,8 @@ def train(rank, folder, culprit, where, watched=True, stick=stand_still, at_step
 @pytest.mark.parametrize(
     ("culprit", "where", "watched", "phase"),
     [
-        (2, "data", True, "data"),
         (0, "backward", True, "backward"),
+        pytest.param(2, "data", True, "data", marks=slow),
         pytest.param(1, "forward", True, "forward", marks=slow),
         pytest.param(1, "other", True, "other", marks=slow),
         pytest.param(0, "data", False, "data", marks=slow),
@@ -116,6 +117,25 @@ def test_with_hang_after_a_job_can_hang_at_step_0(tmp_path):
 
     hang, _ = findings(tmp_path)
     assert (hang.ranks, hang.phase, hang.step) == ((1,), "data", 0)
+
+
+def start_slowly_then_hang(rank, folder):
+    watchdog._LEAST_SECONDS = 1
+    with distlog.init(folder) as run:
+        time.sleep(LONG_SECONDS)
+        for step in range(6):
+            if (rank, step) == (1, 4):
+                stand_still(folder)
+            dist.barrier()
+            run.step()
+
+
+@slow
+def test_by_default_a_pause_that_is_a_hang_in_the_loop_is_none_at_start_up(tmp_path):
+    run_ranks(2, start_slowly_then_hang, tmp_path)
+
+    hang, _ = findings(tmp_path)
+    assert (hang.ranks, hang.step) == ((1,), 4)
 
 
 def hang_twice(rank, folder):

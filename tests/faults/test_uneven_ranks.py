@@ -52,13 +52,30 @@ def test_rank_0_keeps_writing_for_a_rank_that_outlasts_it(tmp_path):
     assert findings(tmp_path) == troubles(tmp_path) == []
 
 
+def take_long_steps(rank, folder):
+    run = distlog.init(folder)
+    log_steps(run, 2, pause=2.5)
+    run.all_reduce()
+    log_steps(run, rank, pause=2.5)
+    run.close(timeout=1)
+
+
+@pytest.mark.slow
+def test_rank_0_waits_for_a_step_that_is_longer_than_its_timeout(tmp_path):
+    run_ranks(2, take_long_steps, tmp_path)
+
+    assert coverage(tmp_path, 3) == [[0, 1], [0, 1], [1]]
+
+
 def stop_without_closing(rank, folder):
     assembler.PATIENCE_SECONDS = 1
     run = distlog.init(folder)
     run.all_reduce()
-    log_steps(run, 1 if rank else 5)
+    log_steps(run, 1)
+    run.all_reduce()
     seconds = None
     if rank == 0:
+        log_steps(run, 4)
         eventually(lambda: drawn(folder) == 5)
         assembler.PATIENCE_SECONDS = 1000  # a rank that was left behind is not waited for again
         log_steps(run, 1)
@@ -105,7 +122,7 @@ def test_the_values_of_a_rank_that_starts_late_are_merged_by_read(tmp_path, join
 
 
 def leave_out_rank_1(rank, folder):
-    roster.JOIN_SECONDS = 3
+    roster.JOIN_SECONDS = 0.5
     if rank != 1:
         with distlog.init(folder) as run:
             log_steps(run, 2)
