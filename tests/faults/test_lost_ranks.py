@@ -302,6 +302,14 @@ def in_forward(run):
         torch.nn.BatchNorm1d(1)(torch.ones(1))
 
 
+def in_backward(run):
+    model = torch.nn.Linear(1, 1)
+    model.weight.register_hook(lambda _: bad_batch())
+    with run:
+        run.watch(model)
+        model(torch.ones(1)).backward()
+
+
 @pytest.mark.parametrize(
     ("close", "phase"),
     [
@@ -309,6 +317,7 @@ def in_forward(run):
         (before_raising_again, None),
         (in_with_in_another_except, None),
         (in_forward, "forward"),
+        (in_backward, "backward"),
     ],
 )
 def test_an_exception_on_its_way_up_is_a_lost_rank(tmp_path, close, phase):
