@@ -178,16 +178,16 @@ def _grades(extra: Floats, healthy: Floats) -> NDArray[np.uint8]:
 def _certain(phases: dict[str, Floats], backward: Floats, stages: list[slice]) -> list[Floats]:
     """Own work when any phase but `data` may include waiting.
 
-    A rank's extra time in forward counts only as far as a peer spent longer in backward, where it would have
-    waited for that rank. Other extra time could be waiting, and is dropped.
+    Ranks end backward together, so the one whose two passes are shortest came last, and the others waited for
+    it. Extra time in forward counts only if it fits into those shortest passes. Other extra time is dropped.
     """
     sure = {
         name: values if name == "data" else _spread(fastest, values, stages)
         for name, values in phases.items()
     }
     if "forward" in phases:
-        peers_waited = _spread(slowest, backward, stages) - backward
-        sure["forward"] = np.minimum(phases["forward"], sure["forward"] + peers_waited)
+        room = _spread(fastest, phases["forward"] + backward, stages) - backward
+        sure["forward"] = np.minimum(phases["forward"], np.fmax(sure["forward"], room))
     if "wait" in phases:
         sure["wait"] = phases["wait"]  # zero, or NaN for an unfinished step
     return list(sure.values())
