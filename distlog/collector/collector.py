@@ -160,7 +160,10 @@ class Collector:
         if final:
             self._entries += self._series.finish()
         self._entries += self._progress.due(final=final)
-        self._entries += map(self._witness.explain, self._monitor.slow_ranks(final=final))
+        try:
+            self._entries += map(self._witness.explain, self._monitor.slow_ranks(final=final))
+        except Exception as error:  # noqa: BLE001 - a verdict must cost neither the points nor `close`
+            self._outputs.complain(f"the diagnosis failed: {error!r}", "diagnosis")
         if not final:
             self._entries += [*self._losses.check(), *self._watchdog.check()]
             self._heartbeat()

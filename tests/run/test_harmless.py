@@ -190,3 +190,10 @@ def save_a_checkpoint_with_steps_in_flight(rank, folder):
 def test_steps_that_only_wait_for_a_gpu_never_go_out_without_their_rank(tmp_path):
     run_ranks(2, save_a_checkpoint_with_steps_in_flight, tmp_path)
     assert event_points(tmp_path) == {"tokens": [(step, 2000) for step in range(5)]}
+
+
+def test_a_diagnosis_that_fails_is_one_warning_and_loses_no_point(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("distlog.diagnosis.live.LiveDiagnosis.add", lambda *_: 1 / 0)
+    log_own_rank(distlog.init(tmp_path))
+    assert points(tmp_path) == {"rank": [(0, 0), (1, 0), (2, 0)]}
+    assert caplog.messages == ["distlog: the diagnosis failed: ZeroDivisionError('division by zero')"]
