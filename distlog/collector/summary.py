@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterable
 
 from distlog.collector.progress import PhaseMeans
+from distlog.diagnosis.suspects import SHORTEST_WINDOW
 from distlog.record.entries import Finding, Line, Step
 from distlog.record.text import duration, name_ranks
 
-# Fewer steps than this cannot show a fault, so they get no verdict.
-_LEAST_STEPS = 16
 _MAX_FINDINGS = 5
 
 
@@ -29,7 +28,7 @@ class Summary:
         }
 
     def lines(self) -> list[Line]:
-        if self._steps < _LEAST_STEPS:
+        if self._steps < SHORTEST_WINDOW:  # too few to show a fault
             return []
         phases = self._phases.seconds()
         total = sum(phases.values())

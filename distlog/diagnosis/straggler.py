@@ -7,13 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from distlog.diagnosis.stats import lower_median, quantile
-from distlog.diagnosis.suspects import LONGEST_WINDOW, SHORTEST_WINDOW, Suspect
+from distlog.diagnosis.suspects import LONGEST_WINDOW, Suspect
 from distlog.diagnosis.work import Work
 from distlog.record.entries import Finding
 from distlog.record.text import duration, name_ranks
 from distlog.record.timings import Floats, Timings
 
-BLOCKS = SHORTEST_WINDOW  # the fewest steps in which a rank can be named
 # Faults that began within this many steps of each other are taken to have one cause.
 TOGETHER = 32
 

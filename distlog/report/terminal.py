@@ -6,7 +6,7 @@ import numpy as np
 from rich.console import Group
 from rich.text import Text
 
-from distlog.diagnosis.straggler import BLOCKS
+from distlog.diagnosis.suspects import SHORTEST_WINDOW
 from distlog.record.text import one_line
 from distlog.report.analysis import Analysis
 from distlog.report.time_table import time_table
@@ -31,8 +31,8 @@ def _summary(analysis: Analysis) -> Iterator[Text]:
     if unknown := int(np.isnan(analysis.timings.wall).sum()):
         total = len(steps) * len(ranks)
         yield Text(f"Left out: {unknown} of the ranks' {total} steps, whose times are missing or incomplete.")
-    if len(steps) <= BLOCKS:
-        yield Text(f"Too few steps to look for a slow rank: that takes {BLOCKS} after the first.")
+    if len(steps) <= SHORTEST_WINDOW:
+        yield Text(f"Too few steps to look for a slow rank: that takes {SHORTEST_WINDOW} after the first.")
     elif not analysis.findings:
         yield Text("No findings: no rank is slower than its peers, and the job keeps its pace.", "green")
 
