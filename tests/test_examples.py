@@ -27,6 +27,7 @@ def test_the_example_learns(tmp_path, launch, ranks):
     assert run.timings.ranks == ranks
 
 
+@pytest.mark.slow
 def test_the_benchmark_fails_below_the_required_ratio():
     pytest.importorskip("torchmetrics")
     result = python(ROOT / "benchmarks/log_cost.py", "--steps=10", "--least=1e9", check=False)

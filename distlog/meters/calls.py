@@ -1,5 +1,6 @@
 """One call of `log` or `histogram`: checked, and with its values as they were at that moment."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from distlog.meters import inputs
 from distlog.meters.host import HostCopy
 from distlog.meters.keys import REDUCTIONS
 from distlog.record.values import Number, Reduce
+
+_Taken = tuple[dict[str, Number], list[tuple[list[str], HostCopy]]]
+_kind = operator.attrgetter("dtype", "layout", "is_cpu")
 
 
 class LogCall(NamedTuple):
@@ -46,28 +50,27 @@ def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
     if type(n) is not int or not 0 <= n < 2**63:
         n = inputs.weight(n, values)
 
-    numbers: dict[str, Number]
-    if (copy := _copy_if_alike(list(values.values()))) is not None:
-        numbers, tensors = {}, [(list(values), copy)]
-    else:
-        numbers, tensors = _sort_out(values)
+    numbers, tensors = _take_alike(values) or _sort_out(values)
     return LogCall(reduce, numbers, tensors, HostCopy(_stack([n])) if isinstance(n, torch.Tensor) else n)
 
 
-def _copy_if_alike(values: list[Any]) -> HostCopy | None:
-    """The usual call, of tensors that are all alike. Checking their stack costs half of checking each."""
-    if set(map(type, values)) != {torch.Tensor} or len({value.dtype for value in values}) != 1:
+def _take_alike(values: Mapping[str, Any]) -> _Taken | None:
+    """The usual call, of tensors that are all alike. Checking them together costs half of checking each."""
+    tensors = list(values.values())
+    if set(map(type, tensors)) != {torch.Tensor} or len(set(map(_kind, tensors))) != 1:
         return None
     try:
-        if values[0].numel() != 1:
+        if tensors[0].numel() != 1:
             return None
-        inputs.check_readable("", values[0])
-        return HostCopy(_stack(values))
+        inputs.check_readable("", tensors[0])
+        if tensors[0].is_cpu:  # reading them waits for nothing, and is cheaper than a stack
+            return dict(zip(values, map(torch.Tensor.item, tensors), strict=True)), []
+        return {}, [(list(values), HostCopy(_stack(tensors)))]
     except (RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
         return None
 
 
-def _sort_out(values: Mapping[str, Any]) -> tuple[dict[str, Number], list[tuple[list[str], HostCopy]]]:
+def _sort_out(values: Mapping[str, Any]) -> _Taken:
     numbers: dict[str, Number] = {}
     # Tensors that stack without a change of dtype, which would round them.
     alike: dict[object, dict[str, torch.Tensor]] = {}

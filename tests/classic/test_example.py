@@ -10,6 +10,7 @@ from tests.runs import event_points, points
 
 
 @pytest.mark.parametrize(("launch", "ranks"), [(python, (0,)), (partial(torchrun, 2), (0, 1))])
+@pytest.mark.slow
 def test_the_classic_example_leaves_one_folder_with_text_events_and_checkpoint(tmp_path, launch, ranks):
     output = launch(ROOT / "examples/classic.py", "--base-dir", tmp_path).stdout
     [folder] = tmp_path.iterdir()

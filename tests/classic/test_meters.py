@@ -203,6 +203,7 @@ class TestMetricTracker:
         with pytest.raises(TypeError, match="keys must be a list"):
             MetricTracker("loss")
 
+    @pytest.mark.slow
     def test_needs_no_pandas(self):
         script = (
             "import sys, distlog; sys.modules['pandas'] = None; print(distlog.MetricTracker(['a']).result())"

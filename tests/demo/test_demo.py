@@ -61,6 +61,7 @@ def test_it_can_run_without_a_fault(tmp_path, flag):
     assert [found for found in stragglers(tmp_path) if found.phase == "data"] == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_nothing_running(tmp_path):
     def as_in_a_terminal():
         os.setsid()
@@ -82,6 +83,7 @@ def test_ctrl_c_leaves_nothing_running(tmp_path):
         assert demo.stderr.read().endswith("distlog: the demo was interrupted\n")
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_made_ends_it_without_a_traceback(tmp_path):
     (tmp_path / "file").touch()
     result = run_command(*DEMO, "--dir", tmp_path / "file" / "run", check=False)

@@ -205,6 +205,7 @@ def test_the_queue_of_a_blocked_sink_is_bounded_and_what_overflows_is_counted(tm
     ]
 
 
+@pytest.mark.slow
 def test_a_console_that_nobody_reads_neither_holds_up_training_nor_aborts_the_exit(tmp_path):
     script = (
         "import distlog\nrun = distlog.init('r')\n"

@@ -81,6 +81,7 @@ def start_late(rank, folder, late_rank):
 
 
 @pytest.mark.parametrize("late_rank", [0, 1])
+@pytest.mark.slow
 def test_ranks_that_start_6_s_apart_share_one_folder(tmp_path, late_rank):
     results = run_ranks(2, start_late, tmp_path, late_rank, process_group=False)
 

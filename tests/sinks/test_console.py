@@ -60,6 +60,7 @@ def test_a_line_clears_a_tqdm_bar_and_draws_it_again(monkeypatch):
     [{"PYTHONIOENCODING": "cp1252"}, {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}],
     ids=str,
 )
+@pytest.mark.slow
 def test_text_that_the_console_cannot_show_is_whole_in_the_file(tmp_path, env):
     script = r"import distlog; distlog.init('r', config={'name': '\u640d'}).print('\u640d\u5931')"
     done = python("-c", script, cwd=tmp_path, env=env)
