@@ -14,6 +14,9 @@ from distlog.record.values import Number, Reduce
 
 _Taken = tuple[dict[str, Number], list[tuple[list[str], HostCopy]]]
 _kind = operator.attrgetter("dtype", "layout", "is_cpu")
+_ON_CPU = {
+    (dtype, torch.strided, True) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64)
+}
 
 
 class LogCall(NamedTuple):
@@ -57,14 +60,15 @@ def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
 def _take_alike(values: Mapping[str, Any]) -> _Taken | None:
     """The usual call, of tensors that are all alike. Checking them together costs half of checking each."""
     tensors = list(values.values())
-    if set(map(type, tensors)) != {torch.Tensor} or len(set(map(_kind, tensors))) != 1:
+    if set(map(type, tensors)) != {torch.Tensor}:
         return None
+    kinds = set(map(_kind, tensors))
     try:
-        if tensors[0].numel() != 1:
+        if kinds <= _ON_CPU:  # reading them waits for nothing, and is cheaper than a stack
+            return dict(zip(values, map(torch.Tensor.item, tensors), strict=True)), []
+        if len(kinds) > 1 or tensors[0].numel() != 1:
             return None
         inputs.check_readable("", tensors[0])
-        if tensors[0].is_cpu:  # reading them waits for nothing, and is cheaper than a stack
-            return dict(zip(values, map(torch.Tensor.item, tensors), strict=True)), []
         return {}, [(list(values), HostCopy(_stack(tensors)))]
     except (RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
         return None
