@@ -83,6 +83,7 @@ def _rank_main(rank, function, args, variables, process_group, result_file):
     try:
         if process_group:
             dist.init_process_group("gloo", timeout=timedelta(seconds=40))
+            dist.barrier()  # or a rank that leaves at once fails the others while they connect
         outcome = function(rank, *args), None
     except BaseException:  # noqa: BLE001 - pytest's failures are not Exceptions
         outcome = None, traceback.format_exc()

@@ -110,6 +110,8 @@ def train_and_exit(rank, folder, steps, order, ending, workers, pause):
     run = distlog.init(folder)
     if order == "run first":
         dist.init_process_group("gloo")
+    if dist.is_initialized():
+        dist.barrier()  # or a rank that leaves at once fails the others while they connect
     context = "fork" if workers else None
     loader = DataLoader(range(steps), batch_size=None, num_workers=workers, multiprocessing_context=context)
     for step in run.iterate(loader):

@@ -20,9 +20,9 @@ def lose_rank_0(rank, folder, how):
     run = distlog.init(folder)
     run.all_reduce()
     if rank == 0:
-        run.flush()
+        run.flush() if how == "killed" else run.close(timeout=0)
         dist.barrier()
-        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else run.close(timeout=0)
+        return os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else None
     dist.barrier()
     with pytest.raises(TimeoutError, match="rank 0 did not come"):
         run.all_reduce(timeout=3600)

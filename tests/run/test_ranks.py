@@ -29,6 +29,7 @@ def start(rank, folder, order, init_method):
     def join():
         options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=40)}
         dist.init_process_group("gloo", init_method=init_method, **options)
+        dist.barrier()
 
     if order == "after" or (order == "mixed" and rank == 0):
         join()
