@@ -7,3 +7,4 @@ NO_LAUNCHER = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", 
 
 def join_group(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/.store", rank=rank, world_size=2)
+    dist.barrier()  # or a rank that leaves at once fails the other while it connects

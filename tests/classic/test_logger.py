@@ -203,6 +203,7 @@ def on_every_rank(rank, base, start):
     logger.log_for_opts({"lr": 1})
     if start == "before the group":
         dist.init_process_group("gloo")
+        dist.barrier()
     elif start == "spawned":
         join_group(rank, base)
     call_everything(logger, rank)

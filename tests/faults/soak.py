@@ -182,7 +182,8 @@ def main():
         )
     for _ in range(args.exits):
         exit_once(rng)
-    print(f"{args.exits} exits: no abort, hang, warning or lost step")
+    if args.exits:
+        print(f"{args.exits} exits: no abort, hang, warning or lost step")
     if args.steps:
         check_memory(args.steps)
 
