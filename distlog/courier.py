@@ -1,11 +1,13 @@
 """Every rank's background thread: packs what the training thread has finished, and sends it to rank 0."""
 
+import itertools
 import math
 import threading
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from distlog.collector.options import Options
 from distlog.collector.outputs import warn
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling.clocks import Lap
@@ -14,11 +16,16 @@ from distlog.record import codec
 from distlog.record.entries import RankInfo, Step
 from distlog.record.messages import Failure, Query, Report
 from distlog.transport.link import MAX_MESSAGE_BYTES
+from distlog.transport.store import StoreFinder
 from distlog.transport.threads import Deadline, start_thread
+from distlog.transport.uplink import Uplink
+from distlog.world import World
 
 TICK_SECONDS = 0.5
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
+# The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
+_run_numbers = {"run": itertools.count(), "logger": itertools.count()}
 
 
 class Destination(Protocol):
@@ -34,6 +41,17 @@ class Destination(Protocol):
     def flush(self, deadline: Deadline) -> bool: ...
 
     def close(self, patience: float, *, failing: bool) -> bool: ...
+
+
+def open_destination(options: Options, world: World) -> Destination:
+    kind = "logger" if options.classic else "run"
+    stores = StoreFinder(f"{kind}-{next(_run_numbers[kind])}") if world.size > 1 else None
+    if stores and world.rank != 0:
+        return Uplink(world.rank, stores)
+
+    from distlog.collector.home import Home  # only rank 0 pays for importing the writers
+
+    return Home(options, world.size, stores)
 
 
 class EndedStep(NamedTuple):

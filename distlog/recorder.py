@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
-from distlog.courier import Courier, Destination, EndedStep
+from distlog.courier import Courier, EndedStep, open_destination
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling import failure, system
@@ -23,9 +23,7 @@ from distlog.record.entries import RankInfo
 from distlog.record.messages import Answer, Query
 from distlog.record.text import name_ranks
 from distlog.record.values import Number
-from distlog.transport.store import StoreFinder
 from distlog.transport.threads import Deadline
-from distlog.transport.uplink import Uplink
 from distlog.world import World
 
 # Time for rank 0's answer to arrive after its own timeout.
@@ -33,8 +31,6 @@ _ANSWER_SLACK_SECONDS = 3.0
 _FAILING_PATIENCE_SECONDS = 1.5
 _LOOK_SECONDS = 5.0
 _decode_answer = codec.decoder(Answer)
-# The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
-_run_numbers = {"run": itertools.count(), "logger": itertools.count()}
 
 
 class Recorder:
@@ -49,7 +45,7 @@ class Recorder:
         self._query_ids = itertools.count()
         self._next_look = 0.0
         self._lock = threading.RLock()  # for users who log from several threads, or from a signal handler
-        self.destination = _open_destination(options, world)
+        self.destination = open_destination(options, world)
         self._observer = Observer(profiler.timeline, lambda: self.step, lambda: self._calls)
         self.courier = Courier(self._info(), self.step, self.destination, self._observer)
 
@@ -153,17 +149,6 @@ class Recorder:
             timeline.use_gpu(gpu)
         device, hidden_waits = str(timeline.device or "cpu"), self._profiler.watcher.hidden_waits
         return RankInfo(self.world.rank, socket.gethostname(), os.getpid(), device, self._stage, hidden_waits)
-
-
-def _open_destination(options: Options, world: World) -> Destination:
-    kind = "logger" if options.classic else "run"
-    stores = StoreFinder(f"{kind}-{next(_run_numbers[kind])}") if world.size > 1 else None
-    if stores and world.rank != 0:
-        return Uplink(world.rank, stores)
-
-    from distlog.collector.home import Home  # only rank 0 pays for importing the writers
-
-    return Home(options, world.size, stores)
 
 
 def _poll(done: Callable[[], bool], deadline: Deadline) -> bool:

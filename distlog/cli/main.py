@@ -5,12 +5,16 @@ from typing import Annotated
 import typer
 
 from distlog.cli.analyze import analyze
+from distlog.cli.compare import compare
 from distlog.cli.demo import demo
+from distlog.cli.export import export
+from distlog.cli.report import report
+from distlog.cli.top import top
 from distlog.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
-app.command()(analyze)
+for command in (demo, analyze, report, top, compare, export):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

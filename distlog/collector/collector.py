@@ -32,7 +32,7 @@ class Collector:
     """Has no thread and never touches the disk. The links call it, and rank 0's own reports are its clock."""
 
     def __init__(
-        self, start: Start, outputs: Outputs, hang_after: float | None, heartbeat: Callable[[], None]
+        self, start: Start, outputs: Outputs, hang_after: float | None, heartbeat: Callable[[Roster], None]
     ) -> None:
         self._heartbeat = heartbeat
         self._start = start
@@ -166,7 +166,7 @@ class Collector:
             self._outputs.complain(f"the diagnosis failed: {error!r}", "diagnosis")
         if not final:
             self._entries += [*self._losses.check(), *self._watchdog.check()]
-            self._heartbeat()
+            self._heartbeat(roster)
         entries, self._entries = self._entries, []
         self._put(entries)
 

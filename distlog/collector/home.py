@@ -9,8 +9,9 @@ from distlog.collector import folder, setup
 from distlog.collector.collector import Collector
 from distlog.collector.options import Options
 from distlog.collector.outputs import Outputs, warn
+from distlog.collector.roster import Roster
 from distlog.record import codec
-from distlog.record.entries import RawEvent, Shown, Start, Stored, Worded
+from distlog.record.entries import RawEvent, Roll, Shown, Standing, Start, Stored, Worded
 from distlog.record.text import one_line
 from distlog.sinks.console import ConsoleSink
 from distlog.sinks.record import RecordSink
@@ -53,6 +54,7 @@ class Home:
         for sink in options.sinks:
             self.outputs.add(f"the sink {type(sink).__name__}", sink)
         self._next_heartbeat = Deadline(0)
+        self._standings: list[Standing] = []
         self._collector = Collector(start, self.outputs, options.hang_after, self._heartbeat)
         self._hub = Hub(world_size, stores, os.fsencode(self.dir), self._collector) if stores else None
 
@@ -75,10 +77,12 @@ class Home:
         self.outputs.close(patience)
         return True
 
-    def _heartbeat(self) -> None:
+    def _heartbeat(self, roster: Roster) -> None:
         if not self._next_heartbeat.left and not self._record.backlog:
             self._next_heartbeat = Deadline(folder.HEARTBEAT_SECONDS * 0.9)
-            self._record.put(codec.encode([]), 0)
+            earlier, self._standings = self._standings, roster.standings()
+            roll = Roll(time.time(), None if self._standings == earlier else self._standings)
+            self._record.put(codec.encode([roll]), 0)
 
 
 def _start(options: Options, world_size: int) -> Start:

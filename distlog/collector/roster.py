@@ -2,10 +2,11 @@
 
 import math
 import time
-from dataclasses import dataclass
-from typing import Literal
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from distlog.record.entries import RankInfo
+from distlog.record.entries import RankInfo, Standing
 from distlog.record.messages import Report, Status
 from distlog.transport.threads import Deadline
 from distlog.transport.uplink import JOIN_SECONDS
@@ -26,6 +27,7 @@ class Member:
     status: Status
     heard: float
     fate: Fate | None = None
+    wall_time: float = field(default_factory=time.time)
 
 
 class Roster:
@@ -113,6 +115,20 @@ class Roster:
         """Every rank has ended the steps below this, and is in touch to send them."""
         now, members = time.monotonic(), (self.members[rank] for rank in self.running)
         return min((m.status.step if now - m.heard < _BLACKOUT_SECONDS else 0 for m in members), default=0)
+
+    def standings(self) -> list[Standing]:
+        """The ranks that are not simply training, grouped where they are alike."""
+        now, groups = self.now(), defaultdict[tuple[Any, ...], list[int]](list)
+        for rank, member in self.members.items():
+            status, halt = member.status, member.status.halt
+            where = status.step, status.phase, halt.place if halt else ""
+            if member.fate or now - member.heard > _BLACKOUT_SECONDS:
+                groups[(member.fate or "silent", *where, round(member.wall_time, 0))].append(rank)
+            elif halt:
+                waits = halt.waiting or status.phase == "wait"
+                groups[("waiting" if waits else "halted", *where)].append(rank)
+        standings = [Standing(sorted(ranks), *alike) for alike, ranks in groups.items()]
+        return [*standings, Standing(absent, "absent")] if (absent := self.absent) else standings
 
     def has_passed(self, rank: int, step: int) -> bool:
         member = self.members.get(rank)

@@ -1,6 +1,7 @@
 """What a run consists of. The record stores some of these entries, and sinks receive the others."""
 
-from typing import Annotated, Any
+from collections import defaultdict
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -50,6 +51,8 @@ class Step(_Entry, frozen=True, omit_defaults=True):
     times: dict[str, list[int]] = {}
     # Also one for each of `ranks`: `tokens`, the work done, and `gc`, the seconds spent collecting garbage.
     gauges: dict[str, list[Number]] = {}
+    # The lowest and the highest of the ranks' own results, for the keys on which they differ.
+    spreads: dict[str, tuple[Number, Number]] = {}
 
     def __post_init__(self) -> None:
         if {*map(len, self.times.values()), *map(len, self.gauges.values())} - {len(self.ranks)}:
@@ -65,6 +68,24 @@ class Sample(_Entry, frozen=True):
     step: int
     wall_time: float
     values: dict[str, float]
+
+
+class Standing(Struct, frozen=True, omit_defaults=True):
+    """Ranks that are not simply training."""
+
+    ranks: list[int]
+    state: Literal["absent", "halted", "waiting", "silent", "closed", "raised", "died", "followed"]
+    step: int = 0
+    phase: str = ""
+    place: str = ""  # the line of code
+    heard: float | None = None  # the wall time of their last report, if they have stopped sending them
+
+
+class Roll(_Entry, frozen=True, omit_defaults=True):
+    """Rank 0's sign of life, every second. A rank with no standing is training, and has just been heard."""
+
+    wall_time: float
+    standings: list[Standing] | None = None  # None if they have not changed
 
 
 class Finding(_Entry, frozen=True):
@@ -139,7 +160,7 @@ class End(_Entry, frozen=True):
     """Closes an attempt that was not killed."""
 
 
-Stored = Start | RankInfo | Step | Given | Sample | Finding | Line | Trouble | End
+Stored = Start | RankInfo | Step | Given | Sample | Roll | Finding | Line | Trouble | End
 Worded = Start | RankInfo | Progress | Finding | Line | Trouble
 Shown = Worded | Scalars | Histograms
 Entry = Stored | Shown | RawEvent | Verbatim
@@ -158,7 +179,17 @@ def merge_steps(parts: list[Step]) -> Step:
         merge_by_name(part.histograms for part in parts),
         _side_by_side([(part.times, len(part.ranks)) for part in parts]),
         _side_by_side([(part.gauges, len(part.ranks)) for part in parts]),
+        _spreads(parts),
     )
+
+
+def _spreads(parts: list[Step]) -> dict[str, tuple[Number, Number]]:
+    results: defaultdict[str, list[Number]] = defaultdict(list)
+    for part in parts:
+        for name, total in part.totals.items():
+            results[name] += part.spreads.get(name) or (total.result,)
+    ends = ((name, min(values), max(values)) for name, values in results.items())
+    return {name: (low, high) for name, low, high in ends if low < high}
 
 
 def _side_by_side(parts: list[tuple[dict[str, list[Any]], int]]) -> dict[str, list[Any]]:

@@ -1,0 +1,1 @@
+"""What distlog costs. `python -m benchmarks` runs all of it; docs/benchmarks.md has the figures."""

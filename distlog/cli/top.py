@@ -1,0 +1,7 @@
+"""`distlog top`."""
+
+from distlog.cli.errors import fail
+
+
+def top() -> None:
+    fail("top is not built yet")
