@@ -8,6 +8,7 @@ import msgspec
 
 from distlog.diagnosis import verdict
 from distlog.record.entries import Finding, Sample
+from distlog.record.history import History
 from distlog.record.timings import Timings
 
 
@@ -24,6 +25,10 @@ def analysis_of(
     findings = [_with_live_evidence(found, recorded) for found in verdict.diagnose(timings, samples)]
     findings += [found for found in recorded if not verdict.covers(found)]
     return Analysis(timings, verdict.slowdown(timings), sorted(findings, key=lambda found: found.step))
+
+
+def analysis_of_run(history: History) -> Analysis:
+    return analysis_of(history.timings, history.findings, history.samples)
 
 
 def _with_live_evidence(finding: Finding, recorded: Sequence[Finding]) -> Finding:

@@ -1,0 +1,81 @@
+"""Makes up a run of any size, and writes it through the real RecordSink."""
+
+import numpy as np
+
+from distlog.record import files
+from distlog.record.entries import RankInfo, Roll, Sample, Start, Step
+from distlog.record.values import Total
+from distlog.sinks.record import RecordSink
+
+BEGAN = 1_700_000_000.0
+STEP_SECONDS = 0.1
+OWN_MICROSECONDS = {"data": 4_000, "forward": 28_000, "backward": 55_000, "optimizer": 8_000, "other": 2_000}
+_PATTERNS = 251  # of noise; steps share their lists, which is what makes wide runs quick to make up
+
+
+def write_run(folder, *, ranks=4, steps=200, start_step=0, extra=(), ended=True, batch=50, **options):
+    """Adds an attempt to `folder`. `extra` entries, such as findings, follow the step that they name.
+
+    The options are those of `made_up_steps`.
+    """
+    sink = open_sink(folder, ranks, start_step=start_step, total_steps=start_step + steps)
+    extra, entries = list(extra), []
+    for step in made_up_steps(ranks, range(start_step, start_step + steps), **options):
+        entries += [step, *(entry for entry in extra if getattr(entry, "step", None) == step.step)]
+        if step.step % max(50, steps // 40) == 49:
+            entries += samples_at(step.step, ranks)
+        if step.step % batch == batch - 1:
+            sink.write([*entries, Roll(step.wall_time)])
+            entries = []
+    written = range(start_step, start_step + steps)
+    sink.write([*entries, *(entry for entry in extra if getattr(entry, "step", -1) not in written)])
+    if ended:
+        sink.close()
+    return folder
+
+
+def open_sink(folder, ranks, **start):
+    path = files.attempt_file(folder, len(files.attempt_files(folder)) + 1)
+    folder.mkdir(parents=True, exist_ok=True)
+    sink = RecordSink(folder, path, Start(BEGAN, "runs/made-up", ranks, config={"lr": 0.001}, **start))
+    sink.write([RankInfo(rank, f"node-{rank // 8}", 1000 + rank, "cpu") for rank in range(ranks)])
+    return sink
+
+
+def made_up_steps(ranks, steps, *, keys=2, straggler=None, spike=None):
+    """The keys are `loss`, `key1`, `key2`, ...
+
+    `straggler=(rank, step)` takes 30 ms more in backward from that step on, and `spike=(rank, step)` takes
+    2 s more in data, once. The others wait for them.
+    """
+    random = np.random.default_rng(0)
+    usual = np.array([*OWN_MICROSECONDS.values()])[:, None]
+    noisy = (usual * random.normal(1, 0.01, (_PATTERNS, len(usual), ranks))).astype(np.int64)
+    everyone, known = list(range(ranks)), {}
+    names = ["loss", *(f"key{index}" for index in range(1, keys))][:keys]
+    wall_time = BEGAN + steps[0] * STEP_SECONDS if steps else BEGAN
+    for step in steps:
+        slow = straggler[0] if straggler and step >= straggler[1] else None
+        kind = step % _PATTERNS, slow, spike[0] if spike and step == spike[1] else None
+        if kind not in known:
+            known[kind] = _times(noisy[kind[0]].copy(), *kind[1:])
+        wall_time += sum(times[0] for times in known[kind].values()) / 1e6
+        level, noise = 4 / (1 + step / 200) ** 0.5, random.normal(1, 0.03, keys).tolist()
+        values = {name: level * factor for name, factor in zip(names, noise, strict=True)}
+        totals = {name: Total("mean", value * 32 * ranks, 32 * ranks, 0) for name, value in values.items()}
+        spreads = {name: (value * 0.9, value * 1.1) for name, value in values.items() if ranks > 1}
+        yield Step(step, wall_time, everyone, totals, times=known[kind], spreads=spreads)
+
+
+def samples_at(step, ranks):
+    values = {"cpu_percent": 97.5, "memory_bytes": 2e9, "host_memory_percent": 41.0}
+    return [Sample(rank, step, BEGAN + step * STEP_SECONDS, values) for rank in range(ranks)]
+
+
+def _times(own, slow_rank, spiking_rank):
+    if slow_rank is not None:
+        own[2, slow_rank] += 30_000
+    if spiking_rank is not None:
+        own[0, spiking_rank] += 2_000_000
+    wait = own.sum(axis=0).max() - own.sum(axis=0) + 1_000
+    return {**dict(zip(OWN_MICROSECONDS, own.tolist(), strict=True)), "wait": wait.tolist()}
