@@ -1,0 +1,38 @@
+"""How a command opens a run, and shows that it is working."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from distlog.cli.errors import file_errors
+from distlog.record.text import one_line
+
+if TYPE_CHECKING:
+    from distlog.record.history import History
+
+
+@contextmanager
+def opened(path: Path) -> Iterator["History"]:
+    """The run. Reading is lazy, so do the work in the block; print the result after it, past the spinner."""
+    from distlog.record.history import History
+
+    with file_errors(), working(f"Reading {path}"):
+        yield History(path)
+
+
+@contextmanager
+def working(what: str) -> Iterator[None]:
+    """A spinner with the time so far, on standard error if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, soft_wrap=True)
+    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    # FORCE_COLOR makes rich take a log file for a terminal.
+    quiet = not (console.file.isatty() and console.is_interactive)
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=quiet
+    ) as progress:
+        progress.add_task(one_line(what), total=None)
+        yield
