@@ -1,13 +1,10 @@
-"""`AverageMeter.update` with floats against a bare meter. Fails if it costs more than twice as much."""
+"""`AverageMeter.update` with floats against a bare three-line meter, in turns of 5,000 updates."""
 
-import statistics
-import sys
-import time
+from functools import partial
 
+from benchmarks.harness import Figure, medians
 from distlog import AverageMeter
 
-LIMIT = 2.0
-ROUNDS = 301
 VALUES = [index / 7 for index in range(5_000)]
 
 
@@ -21,24 +18,15 @@ class BareMeter:
         self.count += n
 
 
-def nanoseconds_per_update(meter):
-    update = meter.update
-    start = time.perf_counter_ns()
+def feed(meter):
     for value in VALUES:
-        update(value, 32)
-    return (time.perf_counter_ns() - start) / len(VALUES)
+        meter.update(value, 32)
 
 
-def main():
-    times = {BareMeter: [], AverageMeter: []}
-    for turn in range(ROUNDS):
-        # Short rounds in alternating order, so that other load on the machine falls on both alike.
-        for kind in reversed(times) if turn % 2 else times:
-            times[kind].append(nanoseconds_per_update(kind()))
-    bare, ours = (statistics.median(samples) for samples in times.values())
-    print(f"bare {bare:.0f} ns, AverageMeter {ours:.0f} ns: {ours / bare:.2f}x (limit {LIMIT:g}x)")
-    return int(ours / bare > LIMIT)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def measure(rounds=301):
+    ours, bare = AverageMeter(), BareMeter()
+    seconds = medians({"ours": partial(feed, ours), "bare": partial(feed, bare)}, rounds)
+    assert (ours.sum, ours.count) == (bare.sum, bare.count)
+    ns = {name: 1e9 * turn / len(VALUES) for name, turn in seconds.items()}
+    detail = f"{ns['ours']:.0f} ns against {ns['bare']:.0f}"
+    yield Figure("AverageMeter.update over a bare meter", ns["ours"] / ns["bare"], at_most=2, detail=detail)

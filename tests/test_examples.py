@@ -28,9 +28,8 @@ def test_the_example_learns(tmp_path, launch, ranks):
 
 
 @pytest.mark.slow
-def test_the_benchmark_fails_below_the_required_ratio():
+def test_the_benchmark_of_calls_runs_and_finds_its_values_in_the_record():
     pytest.importorskip("torchmetrics")
-    result = python(ROOT / "benchmarks/log_cost.py", "--steps=10", "--least=1e9", check=False)
-    assert "x as long as run.log" in result.stdout
-    assert result.returncode == 1
-    assert "below the required" in result.stderr
+    script = "from benchmarks import calls; print(*(figure.value for figure in calls.measure(rounds=10)))"
+    ratios = python("-c", script, cwd=ROOT).stdout.split()
+    assert [float(ratio) > 0 for ratio in ratios] == [True] * 5

@@ -1,0 +1,95 @@
+"""What distlog costs a real job: two gloo ranks, a DDP model of 300 parameter tensors, steps of 20 ms.
+
+A step computes for about half of that, and sleeps for the rest, as if it waited for a GPU. "Everything on"
+is `watch`, `iterate`, a `log` of 20 tensors and `step`, with all default outputs and samplers. Its cost is
+CPU time a step, as a share of 20 ms, in two parts (this needs Linux):
+
+- The training thread's. Steps with and without the tool alternate, on two equal models that swap roles
+  half-way, and the figure is the median difference between neighbours. That cancels the step's own noise.
+- That of every thread that training alone does not have, native ones too, while every step uses the tool.
+
+TraceML gets the same job under `traceml run --mode=summary`, and its aggregator process counts towards
+rank 0. Its figure is a lower bound: it logs no values, and its global patches also slow the plain steps.
+
+The percentiles compare stretches with everything on against those before and after, with no run open.
+
+`log` and `step` are timed by the clock, in the same loop. They alternate with the usual recipe: stack the
+20 tensors, one `all_reduce`, and on rank 0 a tensorboardX `add_scalar` for each.
+"""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Figure
+
+ROOT = Path(__file__).parent.parent
+STEP_SECONDS = 0.02
+LIMITS = (2, 1.5)  # per cent, by rank
+
+
+def measure(steps=500):
+    yield from log_and_step(steps)
+    yield from everything_on("distlog", steps)
+    yield from everything_on("traceml", steps)
+
+
+def log_and_step(steps):
+    for rank, seconds in enumerate(launch("recipe", steps)):
+        usual, ours = (1e6 * statistics.median(seconds[side]) for side in ("recipe", "distlog"))
+        what = f"log + step on rank {rank}: the usual recipe over distlog"
+        detail = f"{usual:,.0f} us against {ours:,.0f}"
+        yield Figure(what, usual / ours, at_least=None if rank else 20, detail=detail)
+
+
+def everything_on(tool, steps):
+    ranks = launch(tool, steps)
+    for rank, result in enumerate(ranks):
+        parts = sorted(result["cpu"].items(), key=lambda part: -part[1])
+        limit = LIMITS[rank] if tool == "distlog" else None
+        yield share(f"{tool}, everything on: CPU of rank {rank}", sum(result["cpu"].values()), limit)
+        yield from (share(f"    {thread}", seconds) for thread, seconds in parts if abs(seconds) >= 5e-7)
+    if tool == "distlog":
+        for percentile in (50, 99):
+            on, off = (
+                1e3 * statistics.quantiles(ranks[0][side], n=100)[percentile - 1] for side in ("on", "off")
+            )
+            what = f"step time, {percentile}th percentile: with distlog over without"
+            yield Figure(what, on / off, detail=f"{on:.2f} ms against {off:.2f}")
+
+
+def share(what, seconds, limit=None):
+    return Figure(
+        what, 100 * seconds / STEP_SECONDS, "%", at_most=limit, detail=f"{1e6 * seconds:,.0f} us a step"
+    )
+
+
+def launch(side, steps):
+    """What each rank of benchmarks/job_rank.py measured."""
+    with tempfile.TemporaryDirectory() as folder:
+        place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        script = ROOT / "benchmarks/job_rank.py"
+        if side == "traceml":
+            aggregator = ["--aggregator-bind-host=127.0.0.1", f"--aggregator-port={free_port()}"]
+            traceml = Path(sys.executable).with_name("traceml")
+            command = [traceml, "run", "--mode=summary", *place, *aggregator, script, "--args"]
+        else:
+            command = [sys.executable, "-m", "torch.distributed.run", *place, script]
+        env = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        job = subprocess.run(
+            [*command, side, str(steps), folder], cwd=folder, env=env, capture_output=True, text=True
+        )
+        if job.returncode:
+            sys.exit(job.stdout + job.stderr)
+        return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

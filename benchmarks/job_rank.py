@@ -1,0 +1,165 @@
+"""One rank of the job that benchmarks/job.py starts and describes."""
+
+import contextlib
+import itertools
+import json
+import statistics
+import sys
+import threading
+import time
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from tensorboardX import SummaryWriter
+from torch.nn.parallel import DistributedDataParallel
+
+import distlog
+from benchmarks.job import STEP_SECONDS
+
+KEYS = [f"metric_{index}" for index in range(20)]
+BATCH = torch.ones(8, 8)
+
+
+class Trainer:
+    def __init__(self):
+        self.model = DistributedDataParallel(
+            torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(150)))
+        )
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, foreach=True)
+        self.pause = 0.0
+
+    def step(self, batch=BATCH):
+        loss = self.model(batch).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        values = {key: loss * index for index, key in enumerate(KEYS)}
+        time.sleep(self.pause)
+        return values
+
+
+@contextlib.contextmanager
+def with_distlog(trainer):
+    with distlog.init("run") as run:
+        run.watch(trainer.model, trainer.optimizer)
+        batches = iter(run.iterate(itertools.repeat(BATCH)))
+
+        def step():
+            run.log(trainer.step(next(batches)), n=len(BATCH))
+            run.step()
+
+        yield step
+    check_record(run)
+
+
+@contextlib.contextmanager
+def with_traceml(trainer):
+    import traceml_ai
+
+    def step():
+        with traceml_ai.trace_step(trainer.model):
+            trainer.step()
+
+    traceml_ai.init(on_missing_aggregator="raise")
+    yield step
+
+
+def check_record(run):
+    if run.rank == 0:
+        stored = distlog.read(run.dir)
+        assert all(len(stored.scalar(key)) == run.current_step for key in KEYS)
+        assert stored.timings.ranks == (0, 1)
+
+
+def durations(step, count, clock=time.perf_counter):
+    times = [clock()]
+    for _ in range(count):
+        step()
+        times.append(clock())
+    return [end - start for start, end in itertools.pairwise(times)]
+
+
+def cpu_by_thread():
+    """Seconds so far, by native id and name. On rank 0, TraceML's aggregator counts as one more thread."""
+    names = {thread.native_id: thread.name for thread in threading.enumerate()}
+    seconds = Counter()
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            name = names.get(int(task.name)) or f"{(task / 'comm').read_text().strip()} (native)"
+            seconds[int(task.name), name] = int((task / "schedstat").read_text().split()[0]) / 1e9
+    if dist.is_initialized() and dist.get_rank() == 0 and "traceml_ai" in sys.modules:
+        children = psutil.Process().parent().parent().children()
+        [aggregator] = (child for child in children if "aggregator_main" in " ".join(child.cmdline()))
+        seconds[aggregator.pid, "aggregator (a process)"] = sum(aggregator.cpu_times()[:2])
+    return seconds
+
+
+def everything_on(tool, trainers, steps, own_threads):
+    cpu, on, off, extra = Counter(), [], [], []
+    steps_off = steps // 2 if tool is with_distlog else 0  # TraceML cannot be closed
+    for trainer, plain in trainers, trainers[::-1]:
+        off += durations(trainer.step, steps_off)
+        with tool(trainer) as step:
+            durations(step, steps // 5)
+            before = cpu_by_thread()
+            on += durations(step, steps)
+            for (thread, name), seconds in (cpu_by_thread() - before).items():
+                if thread not in own_threads:
+                    cpu[name] += seconds / (2 * steps)
+            turns = itertools.cycle([step, plain.step])
+            times = durations(lambda turns=turns: next(turns)(), 2 * steps, time.thread_time)
+            extra.append(statistics.median(a - b for a, b in zip(times[::2], times[1::2], strict=True)))
+        off += durations(trainer.step, steps_off)
+    return {"cpu": {"training thread": statistics.mean(extra), **cpu}, "on": on, "off": off}
+
+
+def against_the_recipe(trainer, steps):
+    def recipe(values):
+        packed = torch.stack([value.detach() for value in values.values()])
+        dist.all_reduce(packed)
+        if writer:
+            for key, value in zip(values, (packed / 2).tolist(), strict=True):
+                writer.add_scalar(key, value, run.current_step)
+
+    def ours(values):
+        run.log(values, n=len(BATCH))
+        run.step()
+
+    seconds = {"recipe": [], "distlog": []}
+    writing = SummaryWriter("recipe") if dist.get_rank() == 0 else contextlib.nullcontext()
+    with writing as writer, distlog.init("run") as run:
+        for _ in range(steps):
+            for side, record in ("recipe", recipe), ("distlog", ours):
+                values = trainer.step()
+                began = time.perf_counter()
+                record(values)
+                seconds[side].append(time.perf_counter() - began)
+    check_record(run)
+    return seconds
+
+
+def main(side, steps, folder):
+    earlier = {thread for thread, _ in cpu_by_thread()} - {threading.get_native_id()}
+    dist.init_process_group("gloo", timeout=timedelta(minutes=2))
+    trainers = Trainer(), Trainer()
+    busy = torch.tensor(min(statistics.median(durations(trainer.step, 30)) for trainer in trainers))
+    dist.all_reduce(busy, dist.ReduceOp.MAX)
+    for trainer in trainers:
+        trainer.pause = max(0.0, STEP_SECONDS - busy.item())
+    own_threads = {thread for thread, _ in cpu_by_thread()} - earlier
+    if side == "recipe":
+        result = against_the_recipe(trainers[0], int(steps))
+    else:
+        tool = {"distlog": with_distlog, "traceml": with_traceml}[side]
+        result = everything_on(tool, trainers, int(steps), own_threads)
+    Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(result))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
