@@ -1,5 +1,8 @@
 """TensorBoard events."""
 
+import functools
+import itertools
+import math
 import socket
 import struct
 import textwrap
@@ -8,16 +11,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from crc32c import crc32c
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
-from tensorboardX.record_writer import masked_crc32c
 
 from distlog.record.entries import Entry, Finding, Histograms, RawEvent, Scalars, Start
 from distlog.record.values import Histogram, Number
 from distlog.sinks.appending import AppendFile
+from distlog.sinks.tensorboard_layout import Layout
 from distlog.sinks.wording import details
+
+_pack_float = struct.Struct("<f").pack
+_pack_length = struct.Struct("<Q").pack
+_pack_crc = struct.Struct("<I").pack
 
 
 class TensorBoardSink:
@@ -28,10 +35,13 @@ class TensorBoardSink:
         name = f"events.out.tfevents.{int(time.time())}.{suffix}.{socket.gethostname()}"
         first = Event(wall_time=time.time(), file_version="brain.Event:2")
         self._file = AppendFile(folder, events_folder / name, header=_framed(first))
+        self._layout = Layout()
 
     def write(self, entries: Sequence[Entry]) -> None:
-        if data := b"".join(_framed(event) for entry in entries for event in _events(entry)):
-            self._file.append(data)
+        events = [event for entry in entries for event in _events(entry)]
+        if events:
+            self._file.append(b"".join(map(_framed, [*events, *self._layout.update(entries)])))
+            self._layout.written()
 
     def close(self) -> None:
         """The file is open only during a write."""
@@ -39,27 +49,48 @@ class TensorBoardSink:
 
 def _framed(event: Any) -> bytes:
     body = event.SerializeToString()
-    length = struct.pack("<Q", len(body))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, body))
+    length = _pack_length(len(body))
+    return b"".join((length, _masked_crc(length), body, _masked_crc(body)))
+
+
+def _masked_crc(data: bytes) -> bytes:
+    crc = crc32c(data)
+    return _pack_crc(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def scalar_summary(values: dict[str, Number]) -> Any:
-    message = Summary()
-    for tag, value in values.items():
-        message.value.add(tag=tag, simple_value=float(value))
-    return message
+    """Parsing all values at once takes a fraction of the time of adding each to a message."""
+    try:
+        floats = list(map(_pack_float, values.values()))
+    except (OverflowError, struct.error):
+        floats = list(map(_pack_any_size, values.values()))
+    pieces = itertools.chain.from_iterable(zip(map(_up_to_the_value, values), floats, strict=True))
+    return Summary.FromString(b"".join(pieces))
+
+
+@functools.lru_cache(1 << 16)
+def _up_to_the_value(tag: str) -> bytes:
+    """A serialized summary of one scalar, less the float32 at its end."""
+    return bytes(Summary(value=[Summary.Value(tag=tag, simple_value=1)]).SerializeToString()[:-4])
+
+
+def _pack_any_size(value: Number) -> bytes:
+    try:
+        return _pack_float(value)
+    except (OverflowError, struct.error):
+        return _pack_float(math.inf if value > 0 else -math.inf)
 
 
 def histogram_summary(tag: str, histogram: Histogram) -> Any:
-    buckets = np.array(histogram.buckets()).reshape(-1, 2)
+    buckets = histogram.buckets()
     message = HistogramProto(
         min=histogram.min if histogram.counts else 0,
         max=histogram.max if histogram.counts else 0,
         num=histogram.num,
         sum=histogram.sum,
         sum_squares=histogram.sum_squares,
-        bucket_limit=buckets[:, 0],
-        bucket=buckets[:, 1],
+        bucket_limit=[limit for limit, _ in buckets],
+        bucket=[count for _, count in buckets],
     )
     return Summary(value=[Summary.Value(tag=tag, histo=message)])
 

@@ -127,7 +127,7 @@ def test_only_the_named_scalars_of_losses_are_drawn(logger):
     logger.close()
     folder = Path(logger.log_dir)
     assert points(folder) == event_points(folder) == {"loss": [(5, 1)], "l1-value": [(5, 2)], "own": [(2, 4)]}
-    assert events(folder).Tags()["tensors"] == ["note/text_summary"]
+    assert set(events(folder).Tags()["tensors"]) == {"note/text_summary", "custom_scalars__config__"}
 
 
 @pytest.mark.parametrize(

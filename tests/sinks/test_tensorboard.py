@@ -2,17 +2,39 @@
 
 import json
 import math
+import re
 import sys
 import time
 import urllib.parse
 import urllib.request
+from unittest.mock import Mock
 
 import pytest
 import torch
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboardX import summary
+from tensorboardX.proto.event_pb2 import Event
 
 import distlog
+from distlog.record.entries import RawEvent, Scalars
+from distlog.sinks.appending import AppendFile
+from distlog.sinks.tensorboard import TensorBoardSink
 from tests.processes import free_port, run_ranks, started
-from tests.runs import eventually
+from tests.runs import events, eventually
+
+LARGEST = 3.4028234663852886e38  # of float32
+ODD_VALUES = {
+    "zero": (0, 0),
+    "inf": (math.inf, math.inf),
+    "beyond float32": (-1e300, -math.inf),
+    "rounds to the largest float32": (LARGEST * (1 + 1e-9), LARGEST),
+    "below float32": (1e-300, 0),
+    "large integer": (2**100, 2.0**100),
+    "huge integer": (2**200, math.inf),
+    "beyond float64": (-(2**2000), -math.inf),
+    "损失 é 🔥": (0.5, 0.5),
+    "long" * 100: (True, 1),
+}
 
 
 def train(rank, folder, start_step, end, offset):
@@ -24,6 +46,9 @@ def train(rank, folder, start_step, end, offset):
             if run.current_step == 2:
                 run.histogram("weights", torch.tensor([1.0, 2.0]) + rank)
                 run.log({"<b>bad</b>": math.nan})
+            if run.current_step == 11:
+                with run.phase("eval+save"):
+                    time.sleep(0.002)
             run.step()
 
 
@@ -33,6 +58,8 @@ def get(request, tmp_path_factory):
     logdir, port = tmp_path_factory.mktemp("logdir"), free_port()
     run_ranks(2, train, logdir / "job", None, 15, 0)
     run_ranks(3, train, logdir / "job", 10, 12, 100)
+    odd = {tag: given for tag, (given, _) in ODD_VALUES.items()}
+    TensorBoardSink(logdir, logdir / "odd", "1").write([Scalars(2**40, 1.0, {**odd, "nan": math.nan})])
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(path, **query):
@@ -42,10 +69,8 @@ def get(request, tmp_path_factory):
 
     def loaded():
         try:
-            return get("plugin/scalars/scalars", run="job/tensorboard", tag="loss")[-1][1:] == [
-                11,
-                pytest.approx(112.444, abs=1e-3),
-            ]
+            latest = series(get, "loss")[-1] == (11, pytest.approx(112.444, abs=1e-3))
+            return latest and series(get, "nan", "odd") and "eval+save" in charts(get)
         except OSError:
             return False
 
@@ -55,8 +80,13 @@ def get(request, tmp_path_factory):
         yield get
 
 
-def series(get, tag):
-    return [(step, value) for _, step, value in get("plugin/scalars/scalars", run="job/tensorboard", tag=tag)]
+def series(get, tag, run="job/tensorboard"):
+    return [(step, float(value)) for _, step, value in get("plugin/scalars/scalars", run=run, tag=tag)]
+
+
+def charts(get):
+    categories = get("plugin/custom_scalars/layout").get("category", [])
+    return {chart["title"]: chart["margin"]["series"][0] for each in categories for chart in each["chart"]}
 
 
 def test_scalars_are_weighted_means_with_one_point_a_step_after_a_resume(get):
@@ -90,3 +120,64 @@ def test_hyperparameters_are_in_the_same_run_as_the_scalars(get):
     assert group["hparams"] == {"lr": 0.25, "model.name": "tiny"}
     assert [session["name"] for session in group["sessions"]] == ["job/tensorboard"]
     assert "loss" in [metric["name"]["tag"] for metric in group["metricValues"]]
+
+
+def test_odd_values_and_tags_are_read_as_the_nearest_float32(get):
+    assert {tag: series(get, tag, "odd") for tag in ODD_VALUES} == {
+        tag: [(2**40, shown)] for tag, (_, shown) in ODD_VALUES.items()
+    }
+    assert math.isnan(series(get, "nan", "odd")[0][1])
+
+
+def test_every_phase_has_a_band_even_if_it_comes_late(get):
+    assert charts(get).keys() >= {"step", "data", "other", "eval+save"}
+    for tags in charts(get).values():
+        for tag in tags.values():
+            found = get("plugin/custom_scalars/scalars", run="job/tensorboard", tag=re.escape(tag))
+            assert found["tag_to_events"][tag]
+
+
+def test_a_slow_rank_widens_the_band_of_its_phase(get):
+    lower, upper = (dict(series(get, charts(get)["data"][edge])) for edge in ("lower", "upper"))
+    assert lower[3] < 100 <= upper[3]
+
+
+def times(step, *names):
+    return Scalars(step, 1.0, {f"time_ms/{name}": 1 for name in names})
+
+
+def layouts(folder):
+    """The step and the charts' titles of each layout."""
+    found = []
+    for event in events(folder).Tensors("custom_scalars__config__"):
+        categories = Layout.FromString(event.tensor_proto.string_val[0]).category
+        found.append((event.step, [chart.title for category in categories for chart in category.chart]))
+    return found
+
+
+@pytest.fixture
+def sink(tmp_path):
+    return TensorBoardSink(tmp_path, tmp_path / "tensorboard", "1")
+
+
+def test_the_layout_is_written_again_only_when_a_chart_is_new(sink, tmp_path):
+    sink.write([times(0, "data/median")])
+    sink.write([times(1, "data/median"), Scalars(1, 1.0, {"loss": 1})])
+    sink.write([times(2, "data/median", "slowest_rank")])
+    assert layouts(tmp_path) == [(0, ["data"]), (2, ["The rank with the most own work", "data"])]
+
+
+def test_a_layout_that_met_a_full_disk_is_written_with_the_retry(sink, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(AppendFile, "append", Mock(side_effect=OSError))
+        with pytest.raises(OSError):  # noqa: PT011
+            sink.write([times(0, "data/median")])
+    sink.write([times(0, "data/median")])
+    assert layouts(tmp_path) == [(0, ["data"])]
+
+
+def test_a_classic_writers_own_layout_is_kept_beside_the_phases(sink, tmp_path):
+    theirs = Event(summary=summary.custom_scalars({"Mine": {"losses": ["Multiline", ["loss"]]}}))
+    sink.write([times(5, "data/median")])
+    sink.write([RawEvent(theirs.SerializeToString())])
+    assert layouts(tmp_path)[-1] == (5, ["losses", "data"])
