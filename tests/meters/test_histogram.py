@@ -1,3 +1,4 @@
+import functools
 import math
 from bisect import bisect_left
 from collections import Counter
@@ -6,18 +7,19 @@ import numpy as np
 import pytest
 import torch
 
-from distlog.meters import histogram
-from distlog.meters.calls import HistogramCall
-from distlog.meters.step_meters import StepMeters
-from distlog.record.values import BUCKET_LIMITS
+from distlog.classic.arguments import count
+from distlog.meters import buckets, histogram
+from distlog.record.values import BUCKET_LIMITS, Histogram
+
+
+@pytest.fixture(autouse=True, params=["as on the CPU", "as on a GPU"])
+def way_of_counting(request, monkeypatch):
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(histogram, "_count_on_host", histogram._count_on_device)
 
 
 def histogram_of(*parts):
-    meters = StepMeters()
-    for part in parts:
-        meters.add(HistogramCall("x", histogram.count("x", part)))
-    meters.add_up()
-    return meters.histograms["x"]
+    return functools.reduce(Histogram.merge, (count("x", part) for part in parts))
 
 
 def assert_describes(result, values):
@@ -41,16 +43,44 @@ def test_a_value_goes_to_the_first_limit_at_or_above_it(nudge):
     assert_describes(histogram_of(values), values)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_so_do_the_floats_around_every_limit_and_at_both_ends_of_every_cell(dtype):
+    unsigned = f"u{dtype().itemsize}"
+    limits = np.array(BUCKET_LIMITS, dtype).view(unsigned)
+    cells = np.arange(1 << (np.finfo(dtype).nexp + 5), dtype=unsigned) << (np.finfo(dtype).nmant - 4)
+    values = np.concatenate([limits - 1, limits, limits + 1, cells, cells - 1]).view(dtype)
+    finite = values[np.isfinite(values)].astype(np.float64)
+    result = histogram_of(values)
+    assert result.counts == Counter(np.searchsorted(BUCKET_LIMITS, finite).clip(max=1548).tolist())
+    assert (result.min, result.max) == (finite.min(), finite.max())
+    assert result.nonfinite == len(values) - len(finite)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int16, torch.float8_e4m3fn])
+def test_every_value_of_a_short_dtype_is_counted_exactly(dtype):
+    tensor = torch.arange(1 << 8 * dtype.itemsize).to(torch.int16 if dtype.itemsize > 1 else torch.int8)
+    values = tensor.view(dtype).double().numpy()
+    finite = values[np.isfinite(values)]
+    expected = Counter(np.searchsorted(BUCKET_LIMITS, finite).clip(max=1548).tolist())
+    assert histogram_of(tensor.view(dtype)).counts == expected
+
+
+def test_integers_are_not_rounded_to_float32():
+    values = [int(BUCKET_LIMITS[1280]), int(BUCKET_LIMITS[1280]) + 1]
+    assert_describes(histogram_of(torch.tensor(values, dtype=torch.int32)), values)
+
+
 @pytest.mark.parametrize("values", [[-1e30, 1e30, 1.0], [math.nan, 2.0, math.inf, -math.inf, 3.0], [-0.0]])
 def test_extreme_values_spoil_nothing(values):
     assert_describes(histogram_of(values), values)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16, torch.int8, torch.bool])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8, torch.bool])
 def test_any_dtype_and_layout_is_counted_and_left_unchanged(dtype, monkeypatch):
     monkeypatch.setattr(histogram, "_CHUNK", 64)
+    monkeypatch.setattr(buckets, "_BLOCK", 24)
     tensor = (torch.randn(30, 20, generator=torch.Generator().manual_seed(0)) * 20).to(dtype)
-    for view in tensor, tensor.T, tensor[:, 0], tensor[0, 0]:
+    for view in tensor, tensor.T, tensor[:, 0], tensor[0, 0], tensor[0, :1].expand(5):
         values = view.flatten().tolist()
         with torch.autocast("cpu"):
             assert_describes(histogram_of(view), values)
