@@ -14,6 +14,7 @@ from distlog.collector.options import Options, seconds
 from distlog.exiting import call_at_exit, current_error
 from distlog.meters import calls, histogram
 from distlog.meters.keys import Keys
+from distlog.profiling.caller import caller
 from distlog.profiling.profiler import Item, Profiler, TimedIterable
 from distlog.record.text import one_line
 from distlog.record.values import Number, Reduce
@@ -59,7 +60,7 @@ class Run:
         self.profiler = Profiler()
         self._options = options
         self._keys = Keys()
-        self._pid = os.getpid()
+        self._pid = caller.pid
         self._unfinished_line = ""
         self._closed = False
         self._opened: Recorder | None = None
@@ -124,7 +125,7 @@ class Run:
     ) -> None:
         """Like the built-in, but to rank 0's console and log. A line that many ranks print appears once."""
         elsewhere = file not in (None, sys.stdout, sys.stderr)
-        if elsewhere or self._opened is None or self._closed or os.getpid() != self._pid:
+        if elsewhere or self._opened is None or self._closed or caller.pid != self._pid:
             print(*args, sep=sep, end=end, file=file, flush=flush)
             return
         print(*args, sep=sep, end=end, file=(text := io.StringIO()))
@@ -156,12 +157,12 @@ class Run:
         Returns False if that did not happen in time.
         """
         deadline = Deadline(seconds("timeout", timeout))
-        return self._closed or os.getpid() != self._pid or self._recorder().flush(deadline)
+        return self._closed or caller.pid != self._pid or self._recorder().flush(deadline)
 
     def close(self, timeout: float = 5) -> None:
         """Deliver everything, and give up on whatever makes no progress for `timeout` seconds."""
         patience = seconds("timeout", timeout)
-        if self._closed or os.getpid() != self._pid:  # a forked child shares the parent's sockets
+        if self._closed or caller.pid != self._pid:  # a forked child shares the parent's sockets
             return
         if self._unfinished_line:
             self.print()
@@ -182,7 +183,7 @@ class Run:
         return self._opened
 
     def _while_open(self, call: str) -> Recorder:
-        if os.getpid() != self._pid:
+        if caller.pid != self._pid:
             raise RuntimeError(
                 f"{call} was called in a forked process, such as a DataLoader's worker, where nothing would "
                 "be recorded: return the value with the batch, and log it in the training loop"

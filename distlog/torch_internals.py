@@ -1,6 +1,8 @@
 """Every private or undocumented torch call that distlog makes. tests/test_torch_internals.py pins each."""
 
 import contextlib
+import functools
+import operator
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,27 +10,37 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._dynamo.eval_frame import skip_code
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 if TYPE_CHECKING:  # a torch that was built without distributed support lacks it
     from torch._C._distributed_c10d import Store
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = torch._C._DisableAutocast
-# Cheaper than `no_grad`, under which views are still tracked.
-without_autograd: Callable[[], contextlib.AbstractContextManager[None]] = (
-    torch._C._AutoDispatchBelowADInplaceOrView
+_DISPATCH_KEYS: Any = torch._C.DispatchKey
+_AUTOCAST_AND_AUTOGRAD = [
+    torch._C.DispatchKeySet(getattr(_DISPATCH_KEYS, name))
+    for name in _DISPATCH_KEYS.__members__
+    if name.startswith("Autocast") or name in ("AutogradFunctionality", "ADInplaceOrView")
+]
+# One guard, where `autocast(enabled=False)` and `no_grad` are several Python calls and still track views.
+without_autocast_or_autograd: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, functools.reduce(operator.or_, _AUTOCAST_AND_AUTOGRAD)
 )
-# Public, but it has no annotations.
-never_compiled: Callable[[Function], Function] = torch.compiler.disable
 
 
 def never_compiled_alone(function: Function) -> Function:
-    """Run `function` eagerly when eager code calls it. Unlike `torch.compiler.disable`, break no graph."""
-    skip_code(function.__code__)
+    """Run `function` and all that it calls eagerly when eager code calls it. It breaks no graph."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, by marks alone. Its wrapper costs as much as a third of a `log`."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return never_compiled_alone(function)
 
 
 def current_backward_pass() -> int | None:
@@ -48,6 +60,13 @@ def register_first_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Ten
     hooks: Any = tensor._backward_hooks
     for key in list(hooks)[:-1]:
         hooks[key] = hooks.pop(key)
+
+
+def remove_gradient_hook(parameter: torch.Tensor, handle: RemovableHandle) -> None:
+    """After `handle.remove()` alone, autograd would still take the GIL to look for hooks in each pass."""
+    handle.remove()
+    if not parameter._backward_hooks:
+        parameter._backward_hooks = None
 
 
 def enclosing_ddp() -> DistributedDataParallel | None:

@@ -16,19 +16,29 @@ from distlog import torch_internals
 from tests.processes import run_ranks
 
 
-def test_without_autocast_suspends_it():
-    x = torch.ones(2, 2)
+def test_one_guard_suspends_autocast_and_autograd():
+    x = torch.ones(2, 2, requires_grad=True)
     with torch.autocast("cpu"):
-        with torch_internals.without_autocast():
-            assert (x @ x).dtype == torch.float32
-        assert (x @ x).dtype == torch.bfloat16
+        with torch_internals.without_autocast_or_autograd():
+            inside = x @ x
+        after = x @ x
+    assert (inside.dtype, inside.requires_grad) == (torch.float32, False)
+    assert (after.dtype, after.requires_grad) == (torch.bfloat16, True)
 
 
-def test_without_autograd_builds_no_graph():
-    x = torch.ones((), requires_grad=True)
-    with torch_internals.without_autograd():
-        assert not torch.stack([x, x]).requires_grad
-    assert torch.stack([x, x]).requires_grad
+def test_a_function_never_compiled_breaks_the_graph_and_its_callees_run_eagerly():
+    def shifted(x):
+        return x + torch.compiler.is_compiling()
+
+    @torch_internals.never_compiled
+    def marked(x):
+        return shifted(x)
+
+    for _ in range(2):
+        backend = CompileCounter()
+        assert torch.compile(lambda x: shifted(marked(x * 2)), backend=backend)(torch.zeros(())) == 1
+        assert backend.frame_count == 2
+        torch.compiler.reset()  # which must not clear the marks
 
 
 def test_a_function_never_compiled_alone_still_joins_its_callers_graph():
@@ -81,6 +91,19 @@ def test_a_first_gradient_hook_keeps_the_others_in_order_and_removable():
     handles[1].remove()
     y.backward()
     assert order == ["first", "a", "c"]
+
+
+def test_removing_the_last_gradient_hook_unties_the_hooks_from_autograd():
+    calls, x = [], torch.ones((), requires_grad=True)
+    ours, theirs = (x.register_hook(lambda _, name=name: calls.append(name)) for name in ("ours", "theirs"))
+    hooks = x._backward_hooks
+    torch_internals.remove_gradient_hook(x, ours)
+    (x * 2).backward()
+    torch_internals.remove_gradient_hook(x, theirs)
+    hooks[0] = lambda _: calls.append("still looked for")
+    x.register_hook(lambda _: calls.append("later"))
+    (x * 2).backward()
+    assert calls == ["theirs", "later"]
 
 
 def find_wrapper(rank):

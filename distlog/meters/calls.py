@@ -1,10 +1,11 @@
 """One call of `log` or `histogram`: checked, and with its values as they were at that moment."""
 
-import operator
 from collections.abc import Mapping
+from operator import attrgetter, countOf
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 
 from distlog import torch_internals
 from distlog.meters import inputs
@@ -12,22 +13,22 @@ from distlog.meters.host import HostCopy
 from distlog.meters.keys import REDUCTIONS
 from distlog.record.values import Number, Reduce
 
-_Taken = tuple[dict[str, Number], list[tuple[list[str], HostCopy]]]
-_kind = operator.attrgetter("dtype", "layout", "is_cpu")
-_ON_CPU = {
-    (dtype, torch.strided, True) for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64)
-}
+_Copies = list[tuple[list[str], HostCopy]]
+_FLOATS, _TENSORS = {float}, {torch.Tensor}
+_dtype = attrgetter("dtype")
 
 
-class LogCall(NamedTuple):
+class LogCall(Struct, gc=False):
     reduce: Reduce
     numbers: dict[str, Number]
-    tensors: list[tuple[list[str], HostCopy]]
+    tensors: _Copies
     n: Number | HostCopy
 
     def arrived(self) -> bool:
-        weighed = not isinstance(self.n, HostCopy) or self.n.arrived()
-        return weighed and all(copy.arrived() for _, copy in self.tensors)
+        for _, copy in self.tensors:
+            if not copy.arrived():
+                return False
+        return not isinstance(self.n, HostCopy) or self.n.arrived()
 
     def values(self) -> dict[str, Number]:
         values = dict(self.numbers)
@@ -45,36 +46,40 @@ class HistogramCall(NamedTuple):
 
 
 def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
-    if type(values) is not dict and not isinstance(values, Mapping):
-        raise TypeError(f"log takes a mapping, as in log({{'loss': loss}}), not {type(values).__name__}")
+    if type(values) is not dict:
+        if not isinstance(values, Mapping):
+            raise TypeError(f"log takes a mapping, as in log({{'loss': loss}}), not {type(values).__name__}")
+        values = dict(values)
     if reduce not in REDUCTIONS:
         keys = ", ".join(map(repr, values))
         raise ValueError(f"reduce is {reduce!r} for {keys}: use one of {', '.join(REDUCTIONS)}")
     if type(n) is not int or not 0 <= n < 2**63:
         n = inputs.weight(n, values)
+        if isinstance(n, torch.Tensor):
+            n = HostCopy(_stack([n]))
 
-    numbers, tensors = _take_alike(values) or _sort_out(values)
-    return LogCall(reduce, numbers, tensors, HostCopy(_stack([n])) if isinstance(n, torch.Tensor) else n)
+    # Checking values that are all alike together costs a fraction of checking each.
+    types = set(map(type, values.values()))
+    if types == _FLOATS:
+        return LogCall(reduce, values.copy(), [], n)
+    if types == _TENSORS and (copy := _copy_alike(list(values.values()))):
+        return LogCall(reduce, {}, [(list(values), copy)], n)
+    return LogCall(reduce, *_sort_out(values), n)
 
 
-def _take_alike(values: Mapping[str, Any]) -> _Taken | None:
-    """The usual call, of tensors that are all alike. Checking them together costs half of checking each."""
-    tensors = list(values.values())
-    if set(map(type, tensors)) != {torch.Tensor}:
+def _copy_alike(tensors: list[torch.Tensor]) -> HostCopy | None:
+    """None unless all are like the first. For shapes, devices and layouts, `stack` itself checks that."""
+    first = tensors[0]
+    if first.numel() != 1 or countOf(map(_dtype, tensors), first.dtype) != len(tensors):
         return None
-    kinds = set(map(_kind, tensors))
     try:
-        if kinds <= _ON_CPU:  # reading them waits for nothing, and is cheaper than a stack
-            return dict(zip(values, map(torch.Tensor.item, tensors), strict=True)), []
-        if len(kinds) > 1 or tensors[0].numel() != 1:
-            return None
-        inputs.check_readable("", tensors[0])
-        return {}, [(list(values), HostCopy(_stack(tensors)))]
+        inputs.check_readable("", first)
+        return HostCopy(_stack(tensors))
     except (RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
         return None
 
 
-def _sort_out(values: Mapping[str, Any]) -> _Taken:
+def _sort_out(values: Mapping[str, Any]) -> tuple[dict[str, Number], _Copies]:
     numbers: dict[str, Number] = {}
     # Tensors that stack without a change of dtype, which would round them.
     alike: dict[object, dict[str, torch.Tensor]] = {}
@@ -92,6 +97,6 @@ def _sort_out(values: Mapping[str, Any]) -> _Taken:
 
 def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One kernel copies them all, so that a later in-place update or graph replay changes nothing."""
-    with torch_internals.without_autocast(), torch_internals.without_autograd():
+    with torch_internals.without_autocast_or_autograd():
         stacked = torch.stack(tensors)  # under autocast, this would refuse some dtypes
     return stacked.view(-1) if stacked.ndim > 1 else stacked

@@ -49,9 +49,15 @@ class StepMeters:
             # With no samples there is nothing to average, and the mean of an empty batch is NaN.
             if not 0 < n < math.inf:
                 return
-        for key, value in call.values().items():
-            name, new = _plain(key), Total(call.reduce, value * n, n, self._rank)
-            self.totals[name] = self.totals[name].merge(new) if name in self.totals else new
+        totals, reduce, rank = self.totals, call.reduce, self._rank
+        adds = reduce in ("mean", "sum")
+        for name, value in call.values().items():
+            if (total := totals.get(name)) is None:
+                totals[_plain(name)] = Total(reduce, value * n, n, rank)
+            elif adds:  # as `merge` would, in a third of the time
+                totals[name] = Total(reduce, total.value + value * n, total.weight + n, rank)
+            else:
+                totals[name] = total.merge(Total(reduce, value, n, rank))
 
 
 _plain = str.__str__  # the text of a str subclass, such as an enum member

@@ -24,20 +24,19 @@ class BackwardTimer:
         self._timeline = timeline
         self._under_ddp = False
         self._output_hook = Hook(self.begin)
-        self._gradient_hooks: dict[torch.nn.Module, dict[int, RemovableHandle]] = {}
+        self._gradient_hooks: dict[torch.nn.Module, dict[int, tuple[torch.Tensor, RemovableHandle]]] = {}
         self._last_gradient: dict[torch.nn.Module, int] = {}
 
     def watch_outputs(self, outputs: object) -> None:
-        for tensor in _tensors_in(outputs):
+        for tensor in (outputs,) if type(outputs) is torch.Tensor else _tensors_in(outputs):
             if tensor.grad_fn is not None:
                 torch_internals.register_first_gradient_hook(tensor, self._output_hook)
 
     def watch_gradients(self, ddp: torch.nn.Module) -> None:
         self._under_ddp = True
-        hook = Hook(partial(self._on_gradient, ddp))
         self._gradient_hooks[ddp] = {
-            id(parameter): parameter.register_post_accumulate_grad_hook(hook)
-            for parameter in ddp.parameters()
+            index: (parameter, parameter.register_hook(Hook(partial(self._on_gradient, ddp, index))))
+            for index, parameter in enumerate(ddp.parameters())
             if parameter.requires_grad
         }
 
@@ -45,8 +44,8 @@ class BackwardTimer:
         """Hooks cost microseconds each, and one pass has shown which is needed."""
         hooks = self._gradient_hooks[ddp]
         if len(hooks) > 1 and ddp in self._last_gradient:
-            for parameter in hooks.keys() - {self._last_gradient[ddp]}:
-                hooks.pop(parameter).remove()
+            for index in hooks.keys() - {self._last_gradient[ddp]}:
+                torch_internals.remove_gradient_hook(*hooks.pop(index))
 
     def begin(self, *_: object) -> None:
         """Time the autograd pass that is running, unless that has begun."""
@@ -57,20 +56,23 @@ class BackwardTimer:
 
     def detach(self) -> None:
         while self._gradient_hooks:
-            for handle in self._gradient_hooks.popitem()[1].values():
-                handle.remove()
+            for hook in self._gradient_hooks.popitem()[1].values():
+                torch_internals.remove_gradient_hook(*hook)
         self._last_gradient.clear()
 
-    def _on_gradient(self, ddp: torch.nn.Module, parameter: torch.Tensor) -> None:
-        self._last_gradient[ddp] = id(parameter)
+    def _on_gradient(self, ddp: torch.nn.Module, index: int, _gradient: object) -> None:
+        self._last_gradient[ddp] = index
         self.begin()
 
     @torch_internals.never_compiled
     def _end_own_work(self, backward_pass: int) -> None:
-        self._timeline.leave(backward_pass)
+        self._timeline.leave(backward_pass, to="wait" if self._under_ddp else None)
         if self._under_ddp:
-            self._timeline.enter("wait", backward_pass)
-        torch_internals.after_backward_pass(Hook(partial(self._timeline.leave, backward_pass)))
+            torch_internals.after_backward_pass(partial(self._end_wait, backward_pass))
+
+    @torch_internals.never_compiled
+    def _end_wait(self, backward_pass: int) -> None:
+        self._timeline.leave(backward_pass)
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

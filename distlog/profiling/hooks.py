@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 
 from distlog import torch_internals
+from distlog.profiling.caller import caller
+from distlog.profiling.timeline import Timeline
 
 
 class Hook:
@@ -13,22 +15,21 @@ class Hook:
 
     Inside a compiled graph it does nothing, since a graph break could change the kernels, and so the
     weights. A copy of it does nothing either: an EMA copy of a model is not the model that is watched.
+    Given a timeline, it acts only on that timeline's thread.
     """
 
     # Without this mark, saving a tensor that has the hook warns.
     __torch_unserializable__ = True
 
-    def __init__(self, action: Callable[..., None] | None = None) -> None:
+    def __init__(self, action: Callable[..., None] | None = None, timeline: Timeline | None = None) -> None:
         self._action = action
+        self._timeline = timeline
 
     @torch_internals.never_compiled_alone
     def __call__(self, *arguments: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._act(arguments)
-
-    @torch_internals.never_compiled
-    def _act(self, arguments: tuple[Any, ...]) -> None:
-        if self._action is not None:
+        if is_compiling() or self._action is None:
+            return
+        if self._timeline is None or self._timeline.thread is caller.thread:
             self._action(*arguments)
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from distlog.meters.time_meter import TimeMeter, TimeState
 from distlog.profiling.stopwatch import Stopwatch
-from distlog.profiling.timeline import Timeline
+from distlog.profiling.timeline import Phase, Timeline
 from distlog.profiling.watcher import Watcher
 from distlog.record.entries import STANDARD_PHASES
 from distlog.transport.collective import Group, gather_states
@@ -30,7 +31,7 @@ class Profiler:
         self._stopwatch = Stopwatch(k)
         self.timeline = Timeline()
         self.watcher = Watcher(self.timeline)
-        self._phases = {name: _Phase(self.timeline, name) for name in STANDARD_PHASES}
+        self._phases = {name: Phase(self.timeline, name) for name in STANDARD_PHASES}
 
     def watch(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Time `forward`, `backward` and `optimizer`, and under DDP the `wait` for other ranks.
@@ -60,7 +61,7 @@ class Profiler:
 
     def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Book the time inside a `with` block to `name`, less that of the phases nested in it."""
-        if torch.compiler.is_compiling():  # timing part of a graph would break it
+        if is_dynamo_compiling():  # timing part of a graph would break it
             return contextlib.nullcontext()
         return self._phases.get(name) or self._new_phase(name)
 
@@ -127,36 +128,18 @@ class Profiler:
         if self.timeline.on_training_thread():
             self.timeline.claim(name)
 
-    def _new_phase(self, name: str) -> "_Phase":
+    def _new_phase(self, name: str) -> Phase:
         if not (isinstance(name, str) and 0 < len(name) <= MAX_PHASE_LENGTH and name.isprintable()):
             raise ValueError(f"a phase's name must be 1 to {MAX_PHASE_LENGTH} printable characters: {name!r}")
         if len(self._phases) >= MAX_PHASES:
             raise ValueError(f"{name!r} would pass the limit of {MAX_PHASES} phases: reuse their names")
-        return self._phases.setdefault(name, _Phase(self.timeline, str.__str__(name)))
-
-
-class _Phase:
-    __slots__ = ("_name", "_timeline")
-
-    def __init__(self, timeline: Timeline, name: str) -> None:
-        self._timeline = timeline
-        self._name = name
-
-    def __enter__(self) -> None:
-        if self._timeline.on_training_thread():
-            self._timeline.enter(self._name, self, outlasts_step=True)
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        if self._timeline.on_training_thread():
-            if error is not None and not isinstance(error, StopIteration):
-                self._timeline.raised_in.setdefault(id(error), self._name)
-            self._timeline.leave(self)
+        return self._phases.setdefault(name, Phase(self.timeline, str.__str__(name)))
 
 
 class TimedIterable(Generic[Item]):
     """Has the length of what it wraps, and can be iterated as often."""
 
-    def __init__(self, iterable: Iterable[Item], data: _Phase) -> None:
+    def __init__(self, iterable: Iterable[Item], data: Phase) -> None:
         self._iterable = iterable
         self._data = data
 
@@ -171,7 +154,7 @@ class TimedIterable(Generic[Item]):
 class _TimedIterator(Iterator[Item]):
     """Not a generator, which would keep the last batch alive and end at the first exception."""
 
-    def __init__(self, items: Iterator[Item], data: _Phase) -> None:
+    def __init__(self, items: Iterator[Item], data: Phase) -> None:
         self._items = items
         self._data = data
 

@@ -15,6 +15,8 @@ from distlog.profiling.fsdp import ShardTimer
 from distlog.profiling.hooks import Hook
 from distlog.profiling.timeline import Timeline
 
+_BROADCAST = object()
+
 
 class Watcher:
     def __init__(self, timeline: Timeline) -> None:
@@ -22,7 +24,7 @@ class Watcher:
         self._timeline = timeline
         self._backward = BackwardTimer(timeline)
         self._shards = ShardTimer(timeline)
-        self._not_yet_called: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._not_yet_called: set[int] = set()  # ids of models
         self._watched: weakref.WeakSet[object] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
 
@@ -31,7 +33,7 @@ class Watcher:
             if module is model or isinstance(module, DistributedDataParallel):
                 self._watch_module(module)
         self.hidden_waits |= self._shards.watch(model)
-        self._not_yet_called.add(model)
+        self._not_yet_called.add(id(model))
         for parameter in model.parameters():
             if parameter.is_cuda:
                 self._timeline.use_gpu(parameter.device)
@@ -67,35 +69,33 @@ class Watcher:
             self._backward.watch_gradients(module)
 
     def _hook(self, action: Callable[..., None]) -> Hook:
-        def on_training_thread(*arguments: object) -> None:
-            if self._timeline.on_training_thread():
-                action(*arguments)
-
-        return Hook(on_training_thread)
+        return Hook(action, self._timeline)
 
     def _before_forward(self, module: Module, _inputs: object) -> None:
         if torch_internals.current_backward_pass() is not None:  # a checkpoint is being recomputed
             self._backward.begin()
             return
-        if module in self._not_yet_called:  # it may have been sharded since it was watched
-            self._not_yet_called.remove(module)
+        if id(module) in self._not_yet_called:  # it may have been sharded since it was watched
+            self._not_yet_called.remove(id(module))
             self.hidden_waits |= self._shards.watch(module)
-        # The user may have watched the model before wrapping it, or watched `ddp.module`.
-        if (ddp := torch_internals.enclosing_ddp()) is not None:
-            self._watch_module(ddp)
         # An evaluation pass belongs to the phase that the user has put around it.
+        spans: list[tuple[str, object]] = []
         if torch.is_grad_enabled() or self._timeline.phase == "other":
-            self._timeline.enter("forward", module)
+            spans.append(("forward", module))
         if isinstance(module, DistributedDataParallel):
             self._backward.keep_last_gradient_hook(module)
-            self._timeline.enter("wait", (module.module, "broadcast"))
+            spans.append(("wait", _BROADCAST))
+        elif (ddp := torch_internals.enclosing_ddp()) is not None:
+            self._watch_module(ddp)  # the user has watched `ddp.module`, or the model before wrapping it
+        if spans:
+            self._timeline.enter_nested(*spans)
 
-    def _after_broadcast(self, wrapped: Module, _inputs: object) -> None:
-        self._timeline.leave((wrapped, "broadcast"))
+    def _after_broadcast(self, *_: object) -> None:
+        self._timeline.leave(_BROADCAST)
 
     def _after_forward(self, module: Module, _inputs: object, outputs: object) -> None:
         if isinstance(module, DistributedDataParallel):  # in case it raised before it got that far
-            self._after_broadcast(module.module, None)
+            self._after_broadcast()
         self._timeline.leave(module)
         self._backward.watch_outputs(outputs)
 

@@ -63,7 +63,7 @@ def test_phases_get_their_time_and_add_up_to_the_step(profiler):
 
 def test_a_nested_phase_is_taken_out_of_the_outer_one(profiler, monkeypatch):
     now = time.perf_counter()
-    monkeypatch.setattr("distlog.profiling.clocks.time.perf_counter", lambda: now)
+    monkeypatch.setattr("time.perf_counter", lambda: now)
     profiler.timeline.end_lap()
     with profiler.phase("outer"):
         now += 1
