@@ -1,11 +1,16 @@
 """Reads what a run has written."""
 
 import time
+from collections import defaultdict
 
+import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import distlog
-from distlog.record import files
+from distlog.record.columns import KINDS
+from distlog.record.entries import End, Sample, Step
+from distlog.record.history import History
+from distlog.record.values import merge_by_name
 
 
 def points(folder):
@@ -28,8 +33,34 @@ def event_points(folder):
 
 
 def stored(folder, kind):
-    entries = (entry for path in files.attempt_files(folder) for entry in files.read_entries(path))
+    """The entries of that kind. A step's parts come merged, without histograms, gauges and spreads."""
+    history = History(folder)
+    entries = [entry for attempt in history.attempts for entry in (attempt.start, *attempt.notes())]
+    entries += [End() for attempt in history.attempts if attempt.ended]
+    entries += history.samples if issubclass(Sample, kind) else []
+    entries += _steps(history) if issubclass(Step, kind) else []
     return [entry for entry in entries if isinstance(entry, kind)]
+
+
+def _steps(history):
+    totals, timings = defaultdict(list), history.timings
+    for attempt in history.attempts:
+        for key in attempt.keys:
+            cells = attempt.cells(key)
+            rows = np.flatnonzero(
+                (cells.kinds != KINDS["given"]) & (cells.raw.steps < attempt.superseded_from)
+            )
+            for step, total in zip(cells.raw.steps[rows].tolist(), cells.totals(rows), strict=True):
+                totals[step].append({key: total})
+    microseconds = dict(
+        zip(timings.steps, np.nan_to_num(timings.seconds * 1e6).round().astype(int), strict=True)
+    )
+    for step, wall_time in zip(*(axis.tolist() for axis in history.clock), strict=True):
+        ranks, times = history.ranks_at(step), {}
+        if step in microseconds and {*ranks} <= {*timings.ranks}:
+            by_phase = microseconds[step][np.searchsorted(timings.ranks, ranks)].T.tolist()
+            times = {phase: row for phase, row in zip(timings.phases, by_phase, strict=True) if any(row)}
+        yield Step(step, wall_time, ranks, merge_by_name(totals[step]), times=times)
 
 
 def log_lines(folder):

@@ -3,17 +3,15 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
-from distlog.cli.errors import fail
-from distlog.record.files import RecordError
-from distlog.record.reader import read
-from distlog.record.timing_csv import read_timings
-from distlog.report.analysis import Analysis, analysis_of, as_json
-from distlog.report.terminal import render
+from distlog.cli.errors import fail, file_errors
+from distlog.cli.opening import opened, working
+
+if TYPE_CHECKING:
+    from distlog.report.analysis import Analysis
 
 
 def analyze(
@@ -29,10 +27,9 @@ def analyze(
     """Say what slows a run down, and where each rank's time went."""
     if max_cost is not None and not 0 <= max_cost <= 1:
         raise typer.BadParameter("--max-cost is a share from 0 to 1, such as 0.1 for 10%")
-    try:
-        analysis = _analysis_at(path.expanduser())
-    except (OSError, RecordError) as error:
-        fail(error)
+    from distlog.report.analysis import as_json  # numpy would slow down `distlog --help`
+
+    analysis = _analysis_at(path.expanduser())
     if json:
         print(as_json(analysis))
     else:
@@ -42,18 +39,27 @@ def analyze(
         fail(f"the {worst.kind} finding costs {worst.cost:.3f}, more than --max-cost {max_cost:g}", status=3)
 
 
-def _analysis_at(path: Path) -> Analysis:
+def _analysis_at(path: Path) -> "Analysis":
+    from distlog.record.timing_csv import read_timings
+    from distlog.report.analysis import analysis_of, analysis_of_run
+
     if not path.exists():
         fail(f"{path} does not exist")
     if not path.is_dir():
-        return analysis_of(read_timings(path))
-    run = read(path)
-    if not run.timings.steps and not run.findings:
+        with file_errors(), working(f"Reading {path}"):
+            return analysis_of(read_timings(path))
+    with opened(path) as history:
+        analysis = analysis_of_run(history)
+    if not (analysis.timings.steps or analysis.findings or analysis.thinned_before):
         fail(f"{path} holds no step times: distlog did not write it, or no step has finished yet")
-    return analysis_of(run.timings, run.findings, run.samples)
+    return analysis
 
 
-def _show(analysis: Analysis) -> None:
+def _show(analysis: "Analysis") -> None:
+    from rich.console import Console
+
+    from distlog.report.terminal import render
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console()

@@ -38,21 +38,32 @@ def _create(path: Path) -> bool:
     return True
 
 
-def _is_running(record: Path) -> bool:
+def _is_running(attempt: Path) -> bool:
     """A record without an end belongs to a job that runs or was killed. Only watching it tells which."""
-    size, ended = _look(record)
-    age = time.time() - record.stat().st_mtime
-    deadline = time.monotonic() + _WATCH_SECONDS - max(age, 0)
-    while not ended and time.monotonic() < deadline:
-        time.sleep(0.1)
-        new_size, ended = _look(record)
-        if new_size != size:
-            return True
+    try:
+        sizes = _sizes(attempt)
+        age = time.time() - max(path.stat().st_mtime for path in sizes)
+        deadline = time.monotonic() + _WATCH_SECONDS - max(age, 0)
+        while not _has_ended(attempt) and time.monotonic() < deadline:
+            time.sleep(0.1)
+            if _sizes(attempt) != sizes:
+                return True
+    except OSError as error:
+        if error.errno not in files.GONE:
+            raise
+        return True  # it has just sealed a journal
     return False
 
 
-def _look(record: Path) -> tuple[int, bool]:
-    with record.open("rb") as file:  # NFS would answer a bare stat from its cache
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - len(END_FRAME)))
-        return size, file.read() == END_FRAME
+def _sizes(attempt: Path) -> dict[Path, int]:
+    sizes = {}
+    for path in (attempt, *attempt.parent.glob(f"{attempt.stem}.*.journal")):
+        with path.open("rb") as file:  # NFS would answer a bare stat from its cache
+            sizes[path] = file.seek(0, os.SEEK_END)
+    return sizes
+
+
+def _has_ended(attempt: Path) -> bool:
+    with attempt.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - len(END_FRAME)))
+        return file.read() == END_FRAME

@@ -10,7 +10,7 @@ def encode(value: object) -> bytes:
     try:
         return msgspec.msgpack.encode(value)
     except (OverflowError, UnicodeEncodeError):
-        return msgspec.msgpack.encode(_spelled_out(msgspec.to_builtins(value)))
+        return msgspec.msgpack.encode(_spelled_out(msgspec.to_builtins(value, builtin_types=[bytes])))
 
 
 def decoder(expected: Any) -> Callable[[bytes], Any]:

@@ -2,36 +2,28 @@
 
 import math
 import os
-from collections.abc import Iterator
-from itertools import groupby
+from collections import defaultdict
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from msgspec.structs import replace
 
-from distlog.record.entries import (
-    End,
-    Finding,
-    Given,
-    Line,
-    RankInfo,
-    Roll,
-    Sample,
-    Standing,
-    Start,
-    Step,
-    Stored,
-    Trouble,
-    merge_steps,
-)
-from distlog.record.files import RecordError, attempt_files, read_entries
-from distlog.record.overview import Ints, Overview, overview_of
-from distlog.record.points import Window
-from distlog.record.timings import Floats, Timings, timings_of
+from distlog.record import columns, files
+from distlog.record.attempt import Attempt
+from distlog.record.chunk import latest_roll
+from distlog.record.columns import Points
+from distlog.record.entries import Finding, Line, RankInfo, Roll, Sample, Start, Trouble
+from distlog.record.files import RecordError
+from distlog.record.overview import Overview, overview_of
+from distlog.record.readings import Readings, samples_in, thinned_readings
+from distlog.record.shelf import Choice, Shelf
+from distlog.record.slabs import Ints, Slab, ranks_in, timings_in
+from distlog.record.timings import Floats, Timings
 from distlog.record.values import Histogram, Number, merge_by_name
 
 Kind = TypeVar("Kind")
+_MOST_SAMPLES = 100_000
 
 
 class Point(NamedTuple):
@@ -51,108 +43,214 @@ class Curve(NamedTuple):
 
 
 class History:
-    """A run, live or ended. A folder of foreign event files gives only tags and curves."""
+    """A run, live or ended. A folder of foreign event files gives only tags and curves.
 
-    thinned = False
+    Data is read when it is first asked for, so any member may raise OSError or RecordError.
+    """
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self.folder = Path(dir).expanduser()
         if not self.folder.is_dir():
             error = NotADirectoryError if self.folder.exists() else FileNotFoundError
             raise error(f"{self.folder} is not a folder")
+        self._root = self.folder.absolute()
+        self._known: dict[Path, Attempt] = {}
+        self._foreign = {} if files.attempt_files(self._root) else _foreign_points(self.folder)
         self.refresh()
 
     def refresh(self) -> None:
         """Take in what a live job has added."""
-        files = attempt_files(self.folder)
-        read = [list(read_entries(path)) for path in files]
-        self._entries = [entries for entries in read if entries and isinstance(entries[0], Start)]
-        self._points = {} if files else _foreign_points(self.folder)
-        self._spreads: dict[tuple[str, int], tuple[Number, Number]] = {}
-        self._steps: list[Step] = []
-        self.histograms: dict[str, list[tuple[int, Histogram]]] = {}
-        starts = self._all(Start)
-        for index, entries in enumerate(self._entries):
-            end = min((later.start_step for later in starts[index + 1 :]), default=math.inf)
-            self._take(entries, starts[index].every, end)
-        last = self._entries[-1] if self._entries else []
-        self.start = starts[-1] if starts else None
-        self.ended = not files or any(isinstance(entry, End) for entry in last)
-        self.roll: Roll | None = None
-        for roll in (entry for entry in last if isinstance(entry, Roll)):
-            held: list[Standing] | None = self.roll.standings if self.roll else []
-            self.roll = replace(roll, standings=held) if roll.standings is None else roll
-        self.info = {info.rank: info for info in self._all(RankInfo)}
-        self.findings, self.lines = self._all(Finding), self._all(Line)
-        self.troubles, self.samples = self._all(Trouble), self._all(Sample)
+        try:
+            self._follow()
+        except RecordError:
+            # The job takes back a write that failed, and a folder can be emptied for a new run.
+            self._known = {}
+            self._follow()
+        self.attempts = [attempt for attempt in self._known.values() if attempt.start]
+        self.start: Start | None = self.attempts[-1].start if self.attempts else None
+        self.ended = self.attempts[-1].ended if self.attempts else not self._known
+        self._shelf = Shelf(self._root / "record", self.attempts)
+        for name, member in vars(History).items():
+            if isinstance(member, cached_property):
+                vars(self).pop(name, None)
 
-    @property
+    @cached_property
+    def roll(self) -> Roll | None:
+        """The latest, with the standings that hold."""
+        rolls = [note for attempt in self.attempts[-1:] for note in attempt.notes() if isinstance(note, Roll)]
+        return reduce(latest_roll, rolls, Roll(0, [])) if rolls else None
+
+    @cached_property
+    def info(self) -> dict[int, RankInfo]:
+        return {info.rank: info for info in self._notes(RankInfo)}
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return self._notes(Finding)
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        return self._notes(Line)
+
+    @cached_property
+    def troubles(self) -> list[Trouble]:
+        return self._notes(Trouble)
+
+    @cached_property
     def tags(self) -> list[str]:
-        return sorted(self._points)
+        return sorted(key for key in self._keys if self._has_points(key))
 
     def scalar(self, tag: str) -> list[Point]:
-        if tag not in self._points:
-            raise KeyError(f"no points for {tag!r}; the run has: {', '.join(self.tags) or 'none'}")
-        return sorted(self._points[tag], key=lambda point: point.step)
+        steps, values, wall_times, _, _ = self._points(tag)
+        rows = zip(steps.tolist(), values.tolist(), wall_times.tolist(), strict=True)
+        return list(map(partial(tuple.__new__, Point), rows))  # twice as fast as calling Point
 
     def curve(self, tag: str) -> Curve:
-        rows = [(*p, *self._spreads.get((tag, p.step), (p.value, p.value))) for p in self.scalar(tag)]
-        steps, *rest = np.array(rows, np.float64).T
-        return Curve(steps.astype(np.int64), *rest)
+        steps, exact, wall_times, low, high = self._points(tag)
+        values, spread = exact.astype(np.float64), low < high
+        return Curve(steps, values, wall_times, np.where(spread, low, values), np.where(spread, high, values))
 
-    @property
+    @cached_property
     def latest(self) -> dict[str, Point]:
-        return {tag: self.scalar(tag)[-1] for tag in self._points}
+        ends = {tag: self._points(tag, self._last_step(tag)) for tag in self.tags}
+        return {tag: Point(*(field[-1:].tolist()[0] for field in end[:3])) for tag, end in ends.items()}
 
-    @property
+    @cached_property
+    def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
+        parts, merged = defaultdict(list), defaultdict(list)
+        for step, part in (part for attempt in self.attempts for part in attempt.histograms()):
+            parts[step].append(part)
+        for step in sorted(parts):
+            for tag, histogram in merge_by_name(parts[step]).items():
+                merged[tag].append((step, histogram))
+        return dict(merged)
+
+    @cached_property
     def clock(self) -> tuple[Ints, Floats]:
         """The steps, and when each ended."""
-        steps = np.array([step.step for step in self._steps], np.int64)
-        return steps, np.array([step.wall_time for step in self._steps])
+        parts = [columns.ended_steps([])]
+        for attempt in self.attempts:
+            steps, wall_times = columns.ended_steps(attempt.clocks(attempt.chunks))
+            parts.append(
+                (steps[steps < attempt.superseded_from], wall_times[steps < attempt.superseded_from])
+            )
+        steps, wall_times = map(np.concatenate, zip(*parts, strict=True))
+        order = steps.argsort(kind="stable")
+        starts = np.flatnonzero(np.diff(steps[order], prepend=-1))
+        return steps[order[starts]], np.maximum.reduceat(wall_times[order], starts)
+
+    def ranks_at(self, step: int) -> list[int]:
+        """The ranks whose values are in the points of that step."""
+        ranks = []
+        for attempt in self.attempts:
+            spans = {chunk: attempt.steps_of(chunk) for chunk in attempt.chunks}
+            for clock in attempt.clocks(
+                [n for n, span in spans.items() if span and span[0] <= step <= span[1]]
+            ):
+                ranks += ranks_in(columns.runs_at(clock, step)).tolist()
+        return sorted(ranks)
+
+    @cached_property
+    def thinned_before(self) -> int | None:
+        """The step from which on all are kept in full, if some earlier ones are left only as stretches."""
+        summaries = (steps for piece, steps in self._shelf.listing() if piece.kind == "summary")
+        return max((steps[1] + 1 for steps in summaries if steps), default=None)
 
     @property
+    def thinned(self) -> bool:
+        return self.thinned_before is not None
+
+    @cached_property
     def timings(self) -> Timings:
         """Every step that is still kept in full."""
-        return timings_of(self._steps, self.info)
+        return timings_in(self._slabs(lambda one: one.steps is not None), self.info)
 
     def recent(self, steps: int) -> Timings:
-        return timings_of([step for step in self._steps if step.times][-steps:], self.info)
+        """The last of those."""
+        ends = sorted({one.steps[1] for one in self._shelf.listing() if one.steps}, reverse=True)
+        # Steps may lack times, so it takes reading to tell how far back that is.
+        for since in (*(end - steps for end in ends[:1]), -math.inf):
+            slabs = self._slabs(lambda one, since=since: bool(one.steps and one.steps[1] >= since))  # type: ignore[misc]
+            last = sorted({step for slab in slabs for step in slab.steps if step >= since})[::-1][:steps]
+            if len(last) == steps:
+                break
+        return timings_in([slab.where(np.isin(slab.steps, last)) for slab in slabs], self.info)
 
     def overview(self, columns: int) -> Overview:
-        return overview_of(self.timings, columns)
+        """The whole run, in at most that many stretches of steps."""
+        details = self._shelf.read(lambda one: one.piece.kind != "excerpt")
+        return overview_of([detail for detail in details if not isinstance(detail, Readings)], columns)
 
-    def _all(self, kind: type[Kind]) -> list[Kind]:
-        return [entry for entries in self._entries for entry in entries if isinstance(entry, kind)]
+    @cached_property
+    def readings(self) -> list[Readings]:
+        """All the samples that are kept, in their stored form."""
+        details = self._shelf.read(lambda one: one.piece.kind != "excerpt")
+        return [detail for detail in details if isinstance(detail, Readings)]
 
-    def _take(self, entries: list[Stored], every: int, end: float) -> None:
-        steps = list(_whole_steps(entries))
-        self._steps += [step for step in steps if step.step < end]
-        scalars = []
-        for _, group in groupby(steps, lambda step: step.step // every):
-            window, parts = Window(), list(group)
-            for part in parts:
-                window.add(part.step, part.wall_time, part.totals)
-                self._spreads |= {(tag, part.step): ends for tag, ends in part.spreads.items()}
-            scalars += window.points()
-            for tag, histogram in merge_by_name(part.histograms for part in parts).items():
-                if (step := max(part.step for part in parts if tag in part.histograms)) < end:
-                    self.histograms.setdefault(tag, []).append((step, histogram))
-        for point in (*scalars, *(entry for entry in entries if isinstance(entry, Given))):
-            for tag, value in point.values.items() if point.step < end else ():
-                self._points.setdefault(tag, []).append(Point(point.step, value, point.wall_time))
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """In the order of time. In a long or wide run, each is the mean of several of one rank's."""
+        return samples_in(thinned_readings(self.readings, _MOST_SAMPLES), peaks=False)
+
+    @cached_property
+    def peak_samples(self) -> list[Sample]:
+        """As `samples`, with the highest values in place of the means."""
+        return samples_in(thinned_readings(self.readings, _MOST_SAMPLES), peaks=True)
+
+    def _follow(self) -> None:
+        paths = files.attempt_files(self._root)
+        pieces = files.pieces_in(self._root / "record") if paths else []
+        self._known = {path: self._known.get(path) or Attempt(path) for path in paths}
+        end = math.inf
+        for attempt in reversed(self._known.values()):
+            attempt.refresh(pieces)
+            attempt.superseded_from = end
+            end = min(end, attempt.start.start_step) if attempt.start else end
+
+    def _notes(self, kind: type[Kind]) -> list[Kind]:
+        return [note for attempt in self.attempts for note in attempt.notes() if isinstance(note, kind)]
+
+    def _slabs(self, wanted: Choice) -> list[Slab]:
+        details = self._shelf.read(lambda one: one.piece.kind != "summary" and wanted(one))
+        return [detail for detail in details if isinstance(detail, Slab)]
+
+    @cached_property
+    def _keys(self) -> dict[str, list[Attempt]]:
+        keys: dict[str, list[Attempt]] = {key: [] for key in self._foreign}
+        for attempt in self.attempts:
+            for key in attempt.keys:
+                keys.setdefault(key, []).append(attempt)
+        return keys
+
+    def _last_step(self, key: str) -> float:
+        """A step from which on the key has a point, if that is known without reading."""
+        steps = (step for one in self._keys[key] if (step := one.last_step(key)) < one.superseded_from)
+        return max(steps, default=-math.inf)
+
+    def _has_points(self, key: str) -> bool:
+        if key in self._foreign or self._last_step(key) > -math.inf:
+            return True
+        return any(len(attempt.points(key).steps) for attempt in self._keys[key])
+
+    def _points(self, tag: str, since: float = -math.inf) -> Points:
+        if tag in self._foreign:
+            return self._foreign[tag]
+        parts = [attempt.points(tag, since) for attempt in self._keys.get(tag, ())]
+        if not any(len(part.steps) for part in parts):
+            raise KeyError(f"no points for {tag!r}; the run has: {', '.join(self.tags) or 'none'}")
+        return columns.joined_points(parts)
 
 
-def _whole_steps(entries: list[Stored]) -> Iterator[Step]:
-    parts = sorted((entry for entry in entries if isinstance(entry, Step)), key=lambda part: part.step)
-    return (merge_steps(list(group)) for _, group in groupby(parts, lambda part: part.step))
-
-
-def _foreign_points(folder: Path) -> dict[str, list[Point]]:
+def _foreign_points(folder: Path) -> dict[str, Points]:
     from distlog.record.event_files import read_scalars  # importing protobuf is slow
 
     scalars = read_scalars(folder)
     if scalars is None:
-        inside = sorted(path.name for path in folder.iterdir() if attempt_files(path))
+        inside = sorted(path.name for path in folder.iterdir() if files.attempt_files(path))
         hint = f"; these folders in it do: {', '.join(inside[:5])}" if inside else ""
         raise RecordError(f"{folder} holds no distlog run and no TensorBoard event files{hint}")
-    return {tag: [Point(*point) for point in points] for tag, points in scalars.items()}
+    points = {}
+    for tag, series in scalars.items():
+        steps, values, wall_times = map(np.array, zip(*series, strict=True))
+        points[tag] = Points(steps, values, wall_times, values, values)
+    return points

@@ -14,9 +14,16 @@ from distlog.report.time_table import time_table
 
 def render(analysis: Analysis) -> Group:
     if not analysis.timings.steps:
-        return Group(Text("No step finished."), *_findings(analysis))
+        return Group(*(_thinning(analysis) or [Text("No step finished.")]), *_findings(analysis))
     blamed = {rank for finding in analysis.findings for rank in finding.ranks}
-    return Group(*_summary(analysis), *_findings(analysis), Text(), time_table(analysis.timings, blamed))
+    table = time_table(analysis.timings, blamed)
+    return Group(*_thinning(analysis), *_summary(analysis), *_findings(analysis), Text(), table)
+
+
+def _thinning(analysis: Analysis) -> list[Text]:
+    if (cut := analysis.thinned_before) is None:
+        return []
+    return [Text(f"The ranks' times before step {cut} are thinned, so findings stand as they were reported.")]
 
 
 def _summary(analysis: Analysis) -> Iterator[Text]:

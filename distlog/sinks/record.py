@@ -1,23 +1,84 @@
-"""The run record."""
+"""The run record. A batch is one append to a journal, so it is written whole or not at all."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 from distlog.record import files
-from distlog.record.entries import End, Entry, Start, Stored
+from distlog.record.chunk import Chunk, Packer, Sealed
+from distlog.record.entries import End, Entry, Start, Trouble
+from distlog.record.files import SIGNATURE, Piece
 from distlog.sinks.appending import AppendFile
+from distlog.sinks.thinning import Thinner
 
 END_FRAME = files.frame([End()])
+JOURNAL_BYTES = 2 << 20
 
 
 class RecordSink:
     def __init__(self, folder: Path, path: Path, start: Start) -> None:
-        self._file = AppendFile(folder, path, header=files.SIGNATURE + files.frame([start]))
+        self._folder = folder
+        self._path = path
+        self._main = AppendFile(folder, path, header=SIGNATURE + files.frame([start]))
+        self._values = AppendFile(folder, files.values_file(path), header=SIGNATURE)
+        self._packer = Packer()
+        self._thinner = Thinner(path)
+        self._number, self._chunk = 1, Chunk()
+        self._journal: AppendFile | None = None
+        self._troubles: list[Trouble] = []
+        self._has_failed = False
 
     def write(self, entries: Sequence[Entry]) -> None:
         """With no entries it writes an empty frame, which shows that the job is alive."""
-        stored = [entry for entry in entries if isinstance(entry, Stored) and not isinstance(entry, Start)]
-        self._file.append(files.frame(stored))
+        packed = self._packer.pack([*self._troubles, *entries])
+        frame = files.frame(packed)
+        self._journal = self._journal or AppendFile(self._folder, self._journal_path(), header=SIGNATURE)
+        offset = self._journal.append(frame)
+        # The entries are written, so from here on an OSError must not make the feed give them again.
+        self._troubles = []
+        self._chunk.add(packed)
+        if offset == len(SIGNATURE):
+            with suppress(OSError):
+                self._main.append(b"")  # brings it back if the folder was emptied
+        if offset + len(frame) >= JOURNAL_BYTES:
+            self._turn()
 
     def close(self) -> None:
-        self._file.append(END_FRAME)
+        if self._journal:
+            self._turn()
+        self._main.append(END_FRAME)
+
+    def _journal_path(self) -> Path:
+        return self._path.with_name(Piece(int(self._path.stem), self._number, self._number, "journal").name)
+
+    def _turn(self) -> None:
+        """Go on to the next chunk in any case. A journal that cannot be sealed stays, and can be read."""
+        number, chunk, journal = self._number, self._chunk, self._journal_path()
+        self._number, self._chunk, self._journal = number + 1, Chunk(), None
+        self._thinner.note(chunk.notes)
+        try:
+            self._seal(number, chunk)
+            journal.unlink(missing_ok=True)
+            del chunk  # before thinning takes its own memory
+            self._thinner.thin()
+        except OSError as error:
+            if not self._has_failed:
+                text = (
+                    f"the run record could not be compacted ({error}), so it takes more disk; nothing is lost"
+                )
+                self._troubles, self._has_failed = [Trouble(time.time(), text)], True
+
+    def _seal(self, number: int, chunk: Chunk) -> None:
+        frames = [files.frame(chunk.column(key)) for key in chunk.keys]
+        frames += [files.frame(chunk.clock()), files.frame(chunk.histograms)]
+        first = self._values.append(b"".join(frames), sync=True)
+        *offsets, clock, histograms = accumulate(map(len, frames[:-1]), initial=first)
+        self._thinner.add(number, chunk.details())
+        columns = {
+            key: (at, one.last_step) for at, (key, one) in zip(offsets, chunk.keys.items(), strict=True)
+        }
+        notes = chunk.notes_and_roll()
+        sealed = Sealed(number, notes, chunk.steps, clock, histograms if chunk.histograms else None, columns)
+        self._main.append(files.frame([sealed]), sync=True)

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from distlog.cli.main import app
 from distlog.record import files
 from distlog.record.entries import Finding, RankInfo, Sample, Start, Step
+from distlog.sinks.record import RecordSink
 from distlog.version import VERSION
 from tests.processes import python, run_command
 
@@ -26,14 +27,14 @@ def write_run(folder, *, ranks=2, steps=61, slow=None, host="node", phases=(), e
     }
     start_up = {"other": [9_000_000] * ranks}
     record = [
-        Start(0.0, str(folder), ranks),
         *(RankInfo(rank, host, 1, "cpu") for rank in everyone),
         *(Step(step, 0.0, everyone, times=times if step else start_up) for step in range(steps)),
         *entries,
     ]
-    path = files.attempt_file(folder, 0)
-    path.parent.mkdir(parents=True)
-    path.write_bytes(files.SIGNATURE + files.frame(record))
+    folder.mkdir(exist_ok=True)
+    sink = RecordSink(folder, path := files.attempt_file(folder, 1), Start(0.0, str(folder), ranks))
+    sink.write(record)
+    sink.close()
     return path
 
 

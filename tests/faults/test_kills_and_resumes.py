@@ -73,7 +73,7 @@ def test_a_torchrun_restart_gives_one_point_a_step(tmp_path):
         "rank": [(step, 0.5) for step in range(160)],
     }
     assert points(tmp_path / "run") == event_points(tmp_path / "run") == expected
-    assert len(list(tmp_path.glob("run*/record/*"))) == len(list(tmp_path.glob("run/record/*"))) == 2
+    assert len(list(tmp_path.glob("run*/record/*.bin"))) == len(list(tmp_path.glob("run/record/*.bin"))) == 2
 
 
 def train_from(rank, folder, start_step, end, killed):
@@ -92,7 +92,7 @@ def train_from(rank, folder, start_step, end, killed):
 def test_a_killed_run_resumes_at_once_with_another_number_of_ranks(tmp_path):
     run_ranks(3, train_from, tmp_path, None, 150, True)
     assert len(points(tmp_path)["ranks"]) == 150
-    (record,) = tmp_path.glob("record/*")
+    (record,) = tmp_path.glob("record/*.journal")
     with record.open("ab") as file:
         file.write(b"\x40\x00\x00")  # the kill came in the middle of a write
 

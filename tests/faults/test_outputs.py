@@ -36,7 +36,7 @@ def warnings_from_now_on():
 def size_limit(folder):
     """The kernel cuts short the next write to the record, and refuses those after it."""
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
-    (record,) = folder.glob("record/*")
+    (record,) = folder.glob("record/*.journal")
     resource.setrlimit(resource.RLIMIT_FSIZE, (record.stat().st_size + 30, unlimited[1]))
     yield
     resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
@@ -119,7 +119,8 @@ def test_a_folder_that_was_emptied_gets_files_that_open(tmp_path):
             (tmp_path / name).rename(tmp_path / "old")
             shutil.rmtree(tmp_path / "old")
         train(run, 100)
-    assert points(tmp_path) == event_points(tmp_path) == {"x": ALL_100["x"][50:]}
+    assert event_points(tmp_path) == {"x": ALL_100["x"][50:]}
+    assert points(tmp_path) == ALL_100  # what had not been sealed was still in memory
 
 
 def train_with_a_stuck_file(rank, folder):

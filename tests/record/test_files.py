@@ -1,7 +1,8 @@
 import pytest
 
+from distlog.record import codec
 from distlog.record.entries import Finding, Line, Start
-from distlog.record.files import SIGNATURE, RecordError, frame, read_entries
+from distlog.record.files import SIGNATURE, RecordError, Tail, frame
 
 FIRST = [Start(1.0, "runs/a", 2, config={"lr": 0.1, "name": "12", "amp": True, "seed": None})]
 SECOND = [Line(2.0, "héllo", (1,)), Finding("straggler", (1,), "data", 3, 0.5, "slow", {"seconds": 0.1})]
@@ -12,7 +13,7 @@ RECORD = SIGNATURE + frame(FIRST) + frame(SECOND)
 def read(tmp_path):
     def entries(content):
         (tmp_path / "000000.bin").write_bytes(content)
-        return list(read_entries(tmp_path / "000000.bin"))
+        return list(Tail(tmp_path / "000000.bin", codec.decoder(list[Start | Line | Finding])).read())
 
     return entries
 
@@ -28,6 +29,7 @@ def test_a_file_cut_at_any_byte_gives_its_whole_frames(read):
 
 def test_zeros_that_a_crash_left_at_the_end_are_ignored(read):
     assert read(RECORD + bytes(4096)) == FIRST + SECOND
+    assert read(bytes(4096)) == []
 
 
 def test_a_hole_in_the_middle_is_damage(read):

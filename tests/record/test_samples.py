@@ -5,27 +5,59 @@ from pathlib import Path
 
 import distlog
 from distlog.record.files import FORMAT_VERSION
+from distlog.record.entries import Roll, Standing
+from distlog.record.history import History
+from distlog.record.values import Histogram
 from tests.runs import points
 
 SAMPLES = Path(__file__).parent / "samples"
+VERSION_1 = SAMPLES / "version-1"
 
 
 def test_every_format_version_has_a_sample():
     assert {path.name for path in SAMPLES.iterdir()} == {f"version-{n + 1}" for n in range(FORMAT_VERSION)}
 
 
-def test_version_1_opens_whole():
-    """Two ranks with every=2, run to step 6 and then resumed from step 4."""
-    run = distlog.read(SAMPLES / "version-1")
-    assert points(SAMPLES / "version-1") == {
+def test_version_1_has_its_values():
+    """Two ranks with every=2, run to step 6, resumed there, and killed. Step 3 came late from rank 1."""
+    ends = (1, 3, 5, 7)
+    assert points(VERSION_1) == {
         "bad": [(1, math.inf)],
-        "flops": [(step, 4 * 10**21) for step in (1, 3, 5, 7)],
-        "loss": [(1, 1.25), (3, 3.25), (5, 105.25), (7, 107.25)],
+        "flops": [(step, 4 * 10**21) for step in ends],
+        "given": [(1, 7), (7, 0.5)],
+        "least": [(step, 1) for step in ends],
+        "loss": [(1, 1.25), (3, 3.25), (5, 5.25), (7, 107.25)],
+        "lr": [(step, 0.1) for step in ends],
+        "most": [(step, 1.5) for step in ends],
     }
+    history = History(VERSION_1)
+    loss = history.curve("loss")
+    assert (loss.low.tolist(), loss.high.tolist()) == ([0, 2, 4, 106], [2.5, 4.5, 6.5, 108.5])
+    assert (history.clock[1] - 1_700_000_000).tolist() == [0, 1, 2, 3, 4, 5, 106, 107]
+    both = Histogram({1000: 2, 1001: 2}, 1, 2, 6, 10, 0)
+    assert history.histograms == {"weights": [(0, both), (7, both)]}
+    assert history.ranks_at(3) == [0, 1]
+
+
+def test_version_1_has_its_notes():
+    run, history = distlog.read(VERSION_1), History(VERSION_1)
     assert run.config == {"lr": 0.1}
-    assert [(finding.kind, finding.ranks, finding.step) for finding in run.findings] == [
-        ("nonfinite", (1,), 1)
-    ]
-    assert (run.timings.steps, run.timings.ranks) == (tuple(range(8)), (0, 1))
-    assert (run.timings.phase("data") > 0).all()
-    assert {sample.rank for sample in run.samples} == {0, 1}
+    assert [(one.kind, one.ranks, one.step) for one in run.findings] == [("nonfinite", (1,), 1), ("hang", (0,), 8)]
+    assert [(line.text, line.ranks) for line in history.lines] == [("héllo", (1,)), ("resumed", ())]
+    assert [trouble.text for trouble in history.troubles] == ["a sink failed", "the disk was full"]
+    assert [(info.host, info.stage) for info in history.info.values()] == [("node-0", "all"), ("node-1", "all")]
+    assert history.roll == Roll(1_700_000_108, [Standing([1], "waiting", 8)])
+    assert [attempt.ended for attempt in history.attempts] == [True, False]
+
+
+def test_version_1_has_its_ranks_data():
+    """It is thinned before step 4, but for the step of a finding."""
+    history = History(VERSION_1)
+    timings, overview = history.timings, history.overview(10)
+    assert (timings.steps, timings.ranks, history.thinned_before) == ((1, 3, 4, 5, 6, 7), (0, 1), 4)
+    assert timings.phase("data")[2:4].tolist() == [[5000, 0.002], [0.001, 0.002]]
+    assert timings.gauges["tokens"][-1].tolist() == [128, 129]
+    assert (overview.first.tolist(), overview.last.tolist()) == ([0, 2, 4, 5, 6, 7], [1, 3, 4, 5, 6, 7])
+    assert (overview.mean[1, 1, 0], overview.peak[1, 1, 0], overview.peak_own[1, 1]) == (0.451, 0.9, 0.90025)
+    for samples, expected in ((history.samples, [11, 41, 71]), (history.peak_samples, [21, 41, 71])):
+        assert [one.values["cpu_percent"] for one in samples if one.rank == 1] == expected
