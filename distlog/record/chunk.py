@@ -7,7 +7,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from distlog.record import codec
-from distlog.record.columns import CELL, INTEGER, KINDS, NO_SPREAD, TICK, Clock, Column, split
+from distlog.record.columns import CELL, EXACT, INTEGER, KINDS, NO_SPREAD, TICK, Clock, Column, split
 from distlog.record.entries import (
     End,
     Entry,
@@ -28,7 +28,6 @@ from distlog.record.values import Histogram, Number, Total
 Note = RankInfo | Roll | Finding | Line | Trouble
 Detail = Slab | Stretches | Readings
 Histograms = tuple[int, dict[str, Histogram]]
-_EXACT = 2**53
 
 
 class Part(Struct, frozen=True, tag="part", omit_defaults=True):
@@ -97,7 +96,7 @@ class _Key:
     def add(self, row: int, step: int, kind: int, value: Number, *rest: Number) -> None:
         if isinstance(value, int):
             kind += INTEGER
-            if abs(value) > _EXACT:
+            if abs(value) > EXACT:
                 self.integers[self.length], value = value, 0
         self.cells += CELL.pack(row - self.length, kind, value, *rest)
         self.length += 1

@@ -18,6 +18,7 @@ from distlog.record.values import Number, Reduce, Total
 _REDUCES: tuple[Reduce, ...] = ("mean", "sum", "min", "max", "last")
 KINDS: dict[str, int] = {name: index for index, name in enumerate((*_REDUCES, "given"))}
 INTEGER = 8  # added to the kind of a value that is one
+EXACT = 2**53  # a float holds every integer up to this
 NO_SPREAD = (math.nan, math.nan)
 # How many of the clock's rows have lacked the key so far; kind, value, weight, lowest rank; low, high.
 CELL = struct.Struct("<7d")
@@ -111,6 +112,8 @@ class Cells:
         kinds = _field(columns, 1).astype(np.int8)
         self.kinds, self.weights, self.ranks = kinds % INTEGER, _field(columns, 3), _field(columns, 4)
         self.raw = Points(steps, _exact(columns, kinds), wall_times, _field(columns, 5), _field(columns, 6))
+        if self.raw.values.dtype == object:  # a mean of integers is rounded only once
+            self.weights = _with_integers(self.weights, (self.weights % 1 == 0) & (self.weights <= EXACT))
 
     def points(self, every: int, since: float) -> Points:
         """The values that share `step // every` make one point. Given ones stay as they are."""
@@ -149,13 +152,18 @@ def _exact(columns: Sequence[Column], kinds: NDArray[np.int8]) -> NDArray[Any]:
     floats, whole = _field(columns, 2), kinds >= INTEGER
     if not whole.any():
         return floats
-    values, first = floats.astype(object), 0
-    values[whole] = floats[whole].astype(np.int64).astype(object)
+    values, first = _with_integers(floats, whole), 0
     for column in columns:
         for row, integer in column.integers.items():
             values[first + row] = integer
         first += column.length
     return values
+
+
+def _with_integers(floats: Floats, whole: NDArray[np.bool_]) -> NDArray[Any]:
+    numbers = floats.astype(object)
+    numbers[whole] = floats[whole].astype(np.int64).astype(object)
+    return numbers
 
 
 def _spreads(cells: Points) -> tuple[Floats, Floats]:

@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 
 import distlog
-from distlog.record.files import FORMAT_VERSION
 from distlog.record.entries import Roll, Standing
+from distlog.record.files import FORMAT_VERSION
 from distlog.record.history import History
 from distlog.record.values import Histogram
 from tests.runs import points
@@ -42,10 +42,16 @@ def test_version_1_has_its_values():
 def test_version_1_has_its_notes():
     run, history = distlog.read(VERSION_1), History(VERSION_1)
     assert run.config == {"lr": 0.1}
-    assert [(one.kind, one.ranks, one.step) for one in run.findings] == [("nonfinite", (1,), 1), ("hang", (0,), 8)]
+    assert [(one.kind, one.ranks, one.step) for one in run.findings] == [
+        ("nonfinite", (1,), 1),
+        ("hang", (0,), 8),
+    ]
     assert [(line.text, line.ranks) for line in history.lines] == [("héllo", (1,)), ("resumed", ())]
     assert [trouble.text for trouble in history.troubles] == ["a sink failed", "the disk was full"]
-    assert [(info.host, info.stage) for info in history.info.values()] == [("node-0", "all"), ("node-1", "all")]
+    assert [(info.host, info.stage) for info in history.info.values()] == [
+        ("node-0", "all"),
+        ("node-1", "all"),
+    ]
     assert history.roll == Roll(1_700_000_108, [Standing([1], "waiting", 8)])
     assert [attempt.ended for attempt in history.attempts] == [True, False]
 
