@@ -25,7 +25,7 @@ BYTES = {"full": 64 << 20, "excerpt": 32 << 20, "summary": 64 << 20}
 # Clusters ration files too, so each counts as at least this share of its kind's bytes.
 FILES = {"full": 512, "excerpt": 256, "summary": 64}
 # In one summary. They bound the work and the memory of one merge.
-STRETCHES, _STRETCH_BYTES, _SAMPLES = 64, 3 << 18, 1024
+STRETCHES, _STRETCH_BYTES, SAMPLES = 64, 3 << 18, 1024
 # The steps that an excerpt keeps, from a finding's first on and before it.
 _BEFORE, _AFTER = 32, 96
 
@@ -129,4 +129,4 @@ def _around(slab: Slab, onsets: np.ndarray) -> Slab:
 def _summary(details: list[Detail]) -> list[Detail]:
     times = [detail for detail in details if not isinstance(detail, Readings)]
     readings = [detail for detail in details if isinstance(detail, Readings)]
-    return [stretches_of(times, STRETCHES, _STRETCH_BYTES), *thinned_readings(readings, _SAMPLES)]
+    return [stretches_of(times, STRETCHES, _STRETCH_BYTES), *thinned_readings(readings, SAMPLES)]

@@ -14,6 +14,7 @@ from distlog.record.entries import Finding, RankInfo, Sample, Start, Step
 from distlog.sinks.record import RecordSink
 from distlog.version import VERSION
 from tests.processes import python, run_command
+from tests.record import synthetic
 
 
 def write_run(folder, *, ranks=2, steps=61, slow=None, host="node", phases=(), entries=()):
@@ -120,6 +121,58 @@ def test_a_max_cost_that_is_no_share_is_refused(tmp_path, share):
     assert analyze(tmp_path, "--max-cost", share).exit_code == 2
 
 
+def thinned(folder, monkeypatch, **options):
+    synthetic.shrink_the_record(monkeypatch)
+    return synthetic.write_run(folder, steps=2000, **options)
+
+
+def test_a_thinned_run_says_so_and_its_gaps_make_no_finding(tmp_path, monkeypatch):
+    early = Finding("input_bound", (), "data", 100, 0.3, "as reported")
+    result = verdict(thinned(tmp_path, monkeypatch, extra=[early]))
+    cut = result["thinned_before"]
+    assert 1000 < cut < 1800
+    assert [found["message"] for found in result["findings"]] == ["as reported"]
+    first, second = analyze(tmp_path).stdout.splitlines()[:2]
+    assert f"before step {cut} are thinned" in first
+    assert second.startswith(f"Steps {cut}-1999 on 4 ranks")
+
+
+def slow(rank, step):
+    return Finding("straggler", (rank,), "backward", step, 0.2, "live")
+
+
+def recovered(rank, step):
+    return Finding("recovered", (), None, step, 0.0, "live", {"from": "straggler", "ranks": [rank]})
+
+
+@pytest.mark.parametrize(
+    ("since", "recorded", "is_news"),
+    [
+        (100, [slow(1, 100)], False),
+        (1800, [slow(1, 1800)], False),
+        (1800, [slow(1, 100), recovered(1, 300), slow(1, 1800)], False),
+        (1800, [slow(1, 100), recovered(1, 300)], True),
+        (1800, [slow(2, 100)], True),
+    ],
+)
+def test_a_thinned_run_has_each_fault_once(tmp_path, monkeypatch, since, recorded, is_news):
+    findings = verdict(thinned(tmp_path, monkeypatch, straggler=(1, since), extra=recorded))["findings"]
+    expected = [(one.kind, [*one.ranks], one.step) for one in [*recorded, *[slow(1, since)] * is_news]]
+    assert [(found["kind"], found["ranks"], found["step"]) for found in findings] == expected
+    assert "thinned" not in findings[-1]["message"]
+
+
+def test_an_unreported_fault_from_before_the_thinning_does_not_claim_its_first_step(tmp_path, monkeypatch):
+    [found] = verdict(thinned(tmp_path, monkeypatch, straggler=(1, 100)))["findings"]
+    assert found["ranks"] == [1]
+    assert "may have begun earlier" in found["message"]
+
+
+def test_a_run_that_was_resumed_in_its_thinned_steps_is_not_called_empty(tmp_path, monkeypatch):
+    synthetic.write_run(thinned(tmp_path, monkeypatch), start_step=500, steps=0)
+    assert "before step 500 are thinned" in analyze(tmp_path).stdout
+
+
 def test_text_has_the_verdict_and_each_ranks_time_without_start_up(tmp_path):
     write_run(tmp_path, slow=1)
     text = analyze(tmp_path).stdout
@@ -220,3 +273,4 @@ def test_the_command_does_not_import_torch(tmp_path, arguments, words):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert "torch" not in imported
+    assert ("numpy" in imported) == arguments.startswith("analyze")

@@ -1,10 +1,13 @@
 """Makes up a run of any size, and writes it through the real RecordSink."""
 
+import os
+
 import numpy as np
 
 from distlog.record import files
 from distlog.record.entries import RankInfo, Roll, Sample, Start, Step
 from distlog.record.values import Total
+from distlog.sinks import record, thinning
 from distlog.sinks.record import RecordSink
 
 BEGAN = 1_700_000_000.0
@@ -32,6 +35,17 @@ def write_run(folder, *, ranks=4, steps=200, start_step=0, extra=(), ended=True,
     if ended:
         sink.close()
     return folder
+
+
+def shrink_the_record(monkeypatch, journal=20_000, full=60_000, excerpt=40_000, summaries=4):
+    """Makes small runs thin as large ones do. Sizes are in bytes."""
+    monkeypatch.setattr(record, "JOURNAL_BYTES", journal)
+    monkeypatch.setitem(thinning.BYTES, "full", full)
+    monkeypatch.setitem(thinning.BYTES, "excerpt", excerpt)
+    monkeypatch.setitem(thinning.FILES, "summary", summaries)
+    monkeypatch.setattr(thinning, "STRETCHES", 8)
+    monkeypatch.setattr(thinning, "SAMPLES", 32)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # hundreds of them would take seconds
 
 
 def open_sink(folder, ranks, **start):

@@ -1,0 +1,235 @@
+"""What the RecordSink is given comes back from History, however it is cut into batches and chunks."""
+
+import math
+import random
+import shutil
+import tracemalloc
+from itertools import groupby
+
+import numpy as np
+import pytest
+
+from distlog.record.entries import Given, Line, Roll, Sample, Standing, Step, merge_steps
+from distlog.record.files import RecordError
+from distlog.record.history import History
+from distlog.record.points import Window
+from distlog.record.timings import timings_of
+from distlog.record.values import Histogram, Total
+from tests.record.synthetic import made_up_steps, open_sink, shrink_the_record, write_run
+from tests.runs import stored
+
+NUMBERS = (0.1, -2.5, 1e300, 3, -7, 2**53 + 1, -(10**30), math.inf, math.nan)
+
+
+def random_parts(rng, steps):
+    """Each step's ranks are shuffled and split, and some parts come late."""
+    timed = []
+    for step in steps:
+        ranks = rng.sample(range(6), rng.randint(1, 6))
+        cut = rng.randint(1, len(ranks))
+        for group in filter(None, (ranks[:cut], ranks[cut:])):
+            totals = {
+                reduce: Total(reduce, rng.choice(NUMBERS), rng.choice((1, 3, 0.5)), min(group))
+                for reduce in rng.sample(("mean", "sum", "min", "max", "last"), rng.randint(0, 5))
+            }
+            times, gauges = (
+                {
+                    name: [rng.choice((0, 7, 10**6, 2**33)) for _ in group]
+                    for name in rng.sample(names, rng.randint(0, 2))
+                }
+                for names in (("data", "wait", "mine"), ("gc", "tokens"))
+            )
+            part = Step(step, rng.random(), group, totals, {}, times, gauges)
+            timed.append((step + rng.choice((0, 0, 0, 9)), part))
+    return [part for _, part in sorted(timed, key=lambda pair: pair[0])]
+
+
+def points_of(parts, every):
+    points = {}
+    for _, group in groupby(sorted(parts, key=lambda part: part.step), lambda part: part.step // every):
+        window = Window()
+        for part in group:
+            window.add(part.step, part.wall_time, part.totals)
+        for point in window.points():
+            for key, value in point.values.items():
+                points.setdefault(key, []).append((point.step, value, point.wall_time))
+    return points
+
+
+def assert_same_timings(found, expected):
+    assert (found.steps, found.ranks) == (expected.steps, expected.ranks)
+    np.testing.assert_equal(found.wall, expected.wall)
+    for phase in expected.phases:
+        np.testing.assert_equal(found.phase(phase), expected.phase(phase))
+    for name, values in expected.gauges.items():
+        np.testing.assert_equal(found.gauges[name], values)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_follower_and_a_fresh_reader_agree_with_the_live_merge(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    shrink_the_record(monkeypatch, journal=rng.choice((1, 3000, 10**6)), full=10**8)
+    points, parts, follower = {}, [], None
+    for start_step in (0, rng.randrange(40), rng.randrange(50)):
+        every, new = rng.choice((1, 1, 4)), random_parts(rng, range(start_step, start_step + 30))
+        sink = open_sink(tmp_path, 6, start_step=start_step, every=every)
+        follower = follower or History(tmp_path)
+        for first in range(0, len(new), 7):
+            sink.write(new[first : first + 7])
+            follower.refresh()
+            assert set(follower.latest) == set(follower.tags)
+        if rng.random() < 0.5:
+            sink.close()
+        parts = [part for part in parts if part.step < start_step] + new
+        points = {key: [point for point in old if point[0] < start_step] for key, old in points.items()}
+        for key, series in points_of(new, every).items():
+            points[key] = points.get(key, []) + series
+
+    follower.refresh()
+    for history in (follower, History(tmp_path)):
+        found = {tag: [tuple(point) for point in history.scalar(tag)] for tag in history.tags}
+        assert repr(found) == repr(dict(sorted(points.items())))  # tells 3 from 3.0, and takes NaN
+        assert repr([tuple(point) for point in history.latest.values()]) == repr(
+            [one[-1] for one in found.values()]
+        )
+        timings = timings_of(parts, {})
+        assert_same_timings(history.timings, timings)
+        assert history.recent(12).steps == timings.steps[-12:]
+        np.testing.assert_equal(np.nansum(history.recent(12).wall), np.nansum(timings.wall[-12:]))
+        steps = sorted({part.step for part in parts})
+        by_step = [[part for part in parts if part.step == step] for step in steps]
+        assert [*map(list, history.clock)] == [steps, [max(p.wall_time for p in some) for some in by_step]]
+        assert [*map(history.ranks_at, steps)] == [
+            sorted(r for p in some for r in p.ranks) for some in by_step
+        ]
+
+
+def test_a_step_comes_back_as_it_was_given(tmp_path):
+    [given], [found] = made_up_steps(3, [0]), stored(write_run(tmp_path, ranks=3, steps=1), Step)
+    assert (found.ranks, found.totals, found.times) == (given.ranks, given.totals, given.times)
+
+
+def mean(step, rank, value):
+    return Step(step, 0.0, [rank], {"x": Total("mean", value, 1, rank)})
+
+
+def test_a_curve_has_the_spread_over_ranks_of_late_parts_too(tmp_path):
+    sink = open_sink(tmp_path, 3)
+    sink.write(
+        [merge_steps([mean(step, 0, 1.0), mean(step, 1, 3.0 if step < 2 else 1.0)]) for step in range(4)]
+    )
+    sink.write([mean(1, 2, 8.0), mean(2, 2, 4.0)])
+    steps, values, _, low, high = (field.tolist() for field in History(tmp_path).curve("x"))
+    assert (steps, values, low, high) == ([0, 1, 2, 3], [2, 4, 2, 1], [1, 1, 1, 1], [3, 8, 4, 1])
+
+
+def test_the_steps_of_one_ranks_window_are_no_spread(tmp_path):
+    open_sink(tmp_path, 1, every=2).write([mean(0, 0, 1.0), mean(1, 0, 3.0)])
+    curve = History(tmp_path).curve("x")
+    assert (curve.low.tolist(), curve.high.tolist()) == ([2], [2])
+
+
+def test_given_points_keep_any_step_and_do_not_merge(tmp_path):
+    steps = [5, -(2**62), 5, 2**62 + 1, 0]
+    sink = open_sink(tmp_path, 1, every=10)
+    sink.write([Given(step, 1.0, {"x": index}) for index, step in enumerate(steps)])
+    sink.close()
+    history = History(tmp_path)
+    assert [point[:2] for point in history.scalar("x")] == sorted(zip(steps, range(5), strict=True))
+    assert (history.latest["x"].value, len(history.clock[0])) == (3, 0)
+
+
+def test_a_key_whose_points_are_all_superseded_is_gone(tmp_path):
+    write_run(tmp_path, start_step=10, steps=5, keys=2)
+    history = History(write_run(tmp_path, start_step=8, steps=3, keys=1))
+    assert (history.tags, history.latest["loss"].step) == (["loss"], 10)
+    with pytest.raises(KeyError, match=r"no points for 'key1'; the run has: loss"):
+        history.curve("key1")
+
+
+def test_histograms_merge_by_step_and_are_superseded(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=1)
+    one = Histogram({9: 1}, 1, 1, 1, 1, 0)
+    sink = open_sink(tmp_path, 2)
+    for step, rank in ((0, 0), (1, 0), (2, 0), (0, 1)):
+        sink.write([Step(step, 0.0, [rank], histograms={"w": one})])
+    open_sink(tmp_path, 2, start_step=2)
+    assert History(tmp_path).histograms == {"w": [(0, one.merge(one)), (1, one)]}
+
+
+def test_standings_hold_across_chunks_but_not_across_attempts(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=1)
+    sink, standings = open_sink(tmp_path, 2), [Standing([1], "silent")]
+    history = History(tmp_path)
+    assert (history.roll, history.ended) == (None, False)
+    for roll in (Roll(1.0, []), Roll(2.0, standings), Roll(3.0)):
+        sink.write([roll])
+    sink.close()
+    history.refresh()
+    assert (history.roll, history.ended) == (Roll(3.0, standings), True)
+    open_sink(tmp_path, 4).write([Roll(4.0)])
+    history.refresh()
+    assert (history.roll, history.ended, history.start.world_size) == (Roll(4.0, []), False, 4)
+
+
+def test_a_run_is_as_it_stood_when_it_was_opened(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    sink, steps = open_sink(tmp_path, 2), list(made_up_steps(2, range(300)))
+    sink.write(steps[:10])
+    history = History(tmp_path)
+    sink.write([*steps[10:], Line(0.0, "later"), Sample(0, 299, 0.0, {"cpu_percent": 1.0})])
+    sink.close()
+    assert (len(history.scalar("loss")), len(history.timings.steps)) == (10, 10)
+    assert history.lines == history.samples == []
+
+
+def test_a_follower_starts_over_when_the_folder_gets_another_run(tmp_path):
+    history = History(write_run(tmp_path, steps=10, keys=2))
+    shutil.rmtree(tmp_path / "record")
+    write_run(tmp_path, ranks=3, steps=20, keys=1)
+    history.refresh()
+    assert (history.tags, history.latest["loss"].step, history.timings.ranks) == (["loss"], 19, (0, 1, 2))
+
+
+def test_a_run_without_steps_has_empty_members(tmp_path):
+    history = History(write_run(tmp_path, steps=0))
+    assert (history.tags, history.latest, history.histograms, history.samples) == ([], {}, {}, [])
+    assert history.recent(5).steps == history.timings.steps == ()
+    assert (history.overview(10).mean.shape, len(history.clock[0]), history.thinned) == ((0, 0, 6), 0, False)
+
+
+def test_reading_one_key_takes_no_memory_for_the_others_or_for_the_ranks(tmp_path):
+    def peak(name, **shape):
+        folder = write_run(tmp_path / name, steps=1000, **shape)
+        tracemalloc.start()
+        History(folder).scalar("loss")
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak("much", ranks=64, keys=40) < 1.5 * peak("little", ranks=2, keys=1)
+
+
+def test_a_steps_ranks_take_no_room_in_any_order(tmp_path):
+    ranks = random.Random(0).sample(range(1024), 1024)
+    sink = open_sink(tmp_path, 0)
+    sink.write([Step(step, 0.0, ranks) for step in range(100)])
+    assert sum(path.stat().st_size for path in tmp_path.glob("record/*")) < 100 * 80
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".values", ".full"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:40] + b"oops" + data[44:], lambda data: b"oops" + data]
+)
+def test_damage_in_any_file_is_an_error_that_names_it(tmp_path, suffix, damage):
+    [path] = write_run(tmp_path).glob(f"record/*{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(RecordError, match=path.name):
+        _ = (history := History(tmp_path)).scalar("loss"), history.timings
+
+
+def test_values_that_are_cut_short_are_an_error_and_not_a_shorter_curve(tmp_path):
+    path = write_run(tmp_path) / "record/000001.values"
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(RecordError, match=r"000001\.values is damaged at byte 17: the file is cut short"):
+        History(tmp_path).scalar("loss")

@@ -1,0 +1,288 @@
+"""Per-rank data stays within its bound, whatever happens to the writer, and loses no spike."""
+
+import errno
+import itertools
+import os
+import shutil
+import threading
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from distlog.collector.folder import claim
+from distlog.record import files
+from distlog.record.entries import Finding, Sample, Step
+from distlog.record.history import History
+from distlog.record.timings import timings_of
+from tests.record.synthetic import made_up_steps, open_sink, shrink_the_record, write_run
+
+
+def sizes(folder):
+    by_kind = Counter()
+    for path in folder.glob("record/*"):
+        by_kind[path.suffix[1:]] += path.stat().st_size
+    return by_kind
+
+
+def assert_has_each_step_once(history, steps=None):
+    found = history.curve("loss").steps.tolist() if history.tags else []
+    assert found == list(range(len(found) if steps is None else steps))
+    counts = history.overview(50).counts.sum(axis=0)
+    # A summary that is newer than the reader may hold later steps too.
+    assert (counts >= len(found)).all() if steps is None else counts.tolist() == [steps] * 4 * bool(steps)
+
+
+def finding(step, kind="straggler"):
+    return Finding(kind, (1,), "backward", step, 0.2, "slow")
+
+
+def test_per_rank_data_stops_growing_and_values_do_not(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    findings = [finding(step) for step in range(0, 8000, 150)]
+    short, long = (write_run(tmp_path / str(steps), steps=steps, extra=findings) for steps in (2000, 8000))
+    assert 50_000 < sizes(long)["full"] <= 60_000
+    assert 30_000 < sizes(long)["excerpt"] <= 40_000
+    assert sizes(long)["summary"] < 1.3 * sizes(short)["summary"]
+    assert set(sizes(long)) == {"bin", "values", "full", "excerpt", "summary"}
+    assert_has_each_step_once(History(long), 8000)
+    assert History(long).findings == findings
+
+
+def test_a_small_job_keeps_everything(tmp_path):
+    history = History(write_run(tmp_path, ranks=2, steps=15_000, keys=1))
+    assert len(list(tmp_path.glob("record/*.full"))) > 1
+    assert (history.thinned, history.timings.steps) == (False, tuple(range(15_000)))
+
+
+@pytest.mark.parametrize("columns", [1, 7, 100, 10_000])
+def test_every_column_has_the_mean_and_the_peak_of_its_steps(tmp_path, monkeypatch, columns):
+    shrink_the_record(monkeypatch)
+    faults = {"spike": (2, 333), "straggler": (1, 1000)}
+    history = History(write_run(tmp_path, steps=2000, **faults))
+    truth, overview = timings_of(list(made_up_steps(4, range(2000), **faults)), {}), history.overview(columns)
+    assert history.thinned_before > 333
+    assert min(columns, 500) / 2 <= len(overview.first) <= columns
+    assert [*overview.first, 2000] == [0, *overview.last + 1]
+    for column, (first, last) in enumerate(zip(overview.first, overview.last, strict=True)):
+        steps = truth[first : last + 1]
+        own = steps.wall - steps.phase("wait")
+        assert np.allclose(overview.mean[column], steps.seconds.mean(axis=0), rtol=1e-5, atol=0)
+        assert (overview.peak[column] == steps.seconds.max(axis=0)).all()
+        assert np.allclose(overview.peak_own[column], own.max(axis=0), rtol=1e-9, atol=0)
+
+
+def test_old_stretches_stay_about_equally_wide(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, summaries=8)
+    history = History(write_run(tmp_path, steps=8000))
+    overview = history.overview(10_000)
+    assert (overview.last - overview.first + 1).max() <= 256  # 8 files of 8 could do with 116 at best
+
+
+def test_a_rank_that_is_late_or_missing_counts_where_it_has_steps(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=1, full=1)
+    sink = open_sink(tmp_path, 3)
+    sink.write([Step(step, 0.0, [0, 1], times={"data": [1000, 0]}) for step in range(64)])
+    sink.write([Step(step, 0.0, [2], times={"mine": [3000]}) for step in range(3, 6)])
+    overview = History(tmp_path).overview(2)
+    assert (overview.last.tolist(), overview.counts.tolist()) == ([31, 63], [[32, 0, 3], [32, 0, 0]])
+    np.testing.assert_equal(overview.mean.sum(axis=2), [[0.001, np.nan, 0.003], [0.001, np.nan, np.nan]])
+    np.testing.assert_equal(overview.peak_own, overview.mean.sum(axis=2))
+
+
+def test_the_steps_around_a_findings_start_stay_in_full(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    extra = [finding(500), finding(900, "recovered")]
+    history = History(write_run(tmp_path, steps=2000, straggler=(1, 500), extra=extra))
+    assert history.timings.steps == (*range(468, 596), *range(history.thinned_before, 2000))
+    assert (history.timings.phase("backward")[:128, 1] > 0.07).tolist() == [False] * 32 + [True] * 96
+
+
+def test_a_resumed_job_thins_its_earlier_attempts_and_keeps_their_evidence(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    write_run(tmp_path, steps=500, extra=[finding(300)], ended=False, spike=(0, 450))
+    write_run(tmp_path, start_step=380, steps=2000)
+    history = History(tmp_path)
+    overview = history.overview(1000)
+    assert sizes(tmp_path)["full"] <= 60_000
+    assert history.timings.steps == (*range(268, 380), *range(history.thinned_before, 2380))
+    assert [*overview.first, 2380] == [0, *overview.last + 1]
+    assert overview.peak_own.max() < 1
+
+
+def test_a_resume_from_before_the_thinning_leaves_a_run_that_is_whole(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    history = History(write_run(write_run(tmp_path, steps=2000), steps=20))
+    assert not history.thinned
+    assert_has_each_step_once(history, 20)
+
+
+def test_old_samples_become_means_with_their_peaks(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=2000, full=4000)
+    sink = open_sink(tmp_path, 2)
+    for second in range(0, 2000, 10):
+        cpu = {
+            (rank, at): 900.0 if (rank, at) == (1, 333) else 50.0
+            for at in range(second, second + 10)
+            for rank in (0, 1)
+        }
+        sink.write(
+            [Sample(rank, at, at, {"cpu": value, "memory": 3.0 * at}) for (rank, at), value in cpu.items()]
+        )
+    history = History(tmp_path)
+    assert 60 < len(history.samples) < 300
+    assert all(one.values["memory"] == pytest.approx(3 * one.wall_time) for one in history.samples)
+    [mean], [peak] = (
+        [one for one in kind if one.values["cpu"] > 50] for kind in (history.samples, history.peak_samples)
+    )
+    assert (peak.rank, peak.values["cpu"]) == (1, 900)
+    assert abs(peak.step - 333) < 64
+    assert mean.values["cpu"] < 200
+
+
+def at_each_change(monkeypatch, act):
+    """Calls `act` before each sync, rename and deletion, and after each."""
+    busy = []
+
+    def hooked(real):
+        def call(*arguments, **options):
+            if busy:
+                return real(*arguments, **options)
+            busy.append(True)
+            try:
+                act()
+                real(*arguments, **options)
+                act()
+            finally:
+                busy.clear()
+
+        return call
+
+    for owner, name in ((os, "fsync"), (Path, "replace"), (Path, "unlink")):
+        monkeypatch.setattr(owner, name, hooked(getattr(owner, name)))
+
+
+def batches(steps, size):
+    made = list(made_up_steps(4, range(steps), keys=1))
+    return [made[first : first + size] for first in range(0, steps, size)]
+
+
+def test_a_kill_at_any_moment_loses_nothing_and_the_next_attempt_clears_up(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=500, full=1000, summaries=1)
+    sink, moments = open_sink(tmp_path / "run", 4), []
+    with monkeypatch.context() as patch:
+        at_each_change(
+            patch,
+            lambda: moments.append((shutil.copytree(tmp_path / "run", tmp_path / str(len(moments))), given)),
+        )
+        for batch in batches(15, 5):
+            given = batch[-1].step + 1
+            sink.write([*batch, finding(given)])
+    assert sizes(tmp_path / "run")["summary"]
+    assert any(sizes(folder)["tmp"] for folder, _ in moments)
+    for folder, steps in moments[1::2]:
+        assert_has_each_step_once(History(folder), steps)
+        assert len(History(folder).findings) == steps // 5
+        write_run(folder, start_step=steps, steps=5, keys=1)
+        assert_has_each_step_once(History(folder), steps + 5)
+        pieces = [piece for piece in files.pieces_in(folder / "record") if piece.kind in ("full", "summary")]
+        assert (files.covering(pieces), sizes(folder)["tmp"]) == (pieces, 0)
+
+
+def test_a_disk_error_at_any_moment_of_sealing_or_thinning_loses_nothing_and_is_recorded(
+    tmp_path, monkeypatch
+):
+    shrink_the_record(monkeypatch, journal=500, full=1000, summaries=1)
+    for failing in itertools.count():
+        sink, calls = open_sink(tmp_path / str(failing), 4), itertools.count()
+        follower = History(tmp_path / str(failing))
+
+        def fail(calls=calls, failing=failing, follower=follower):
+            if next(calls) == failing:
+                follower.refresh()  # it may see a write that is then taken back
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        *first, last = batches(20, 5)
+        with monkeypatch.context() as patch:
+            at_each_change(patch, fail)
+            for batch in first:
+                sink.write(batch)
+        sink.write(last)
+        sink.close()
+        follower.refresh()
+        assert_has_each_step_once(follower, 20)
+        if next(calls) <= failing:
+            break
+        assert ["No space left" in trouble.text for trouble in follower.troubles] == [True]
+    assert failing > 30
+
+
+def test_readers_that_race_with_thinning_miss_nothing(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch, journal=1500, full=3000)
+    sink, done = open_sink(tmp_path, 4), threading.Event()
+
+    def write():
+        for step in made_up_steps(4, range(10**9)):
+            sink.write([step])
+            if done.is_set():
+                return
+
+    (writer := threading.Thread(target=write)).start()
+    try:
+        follower, rounds = History(tmp_path), 0
+        while rounds < 30 and writer.is_alive():
+            follower.refresh()
+            for history in (follower, History(tmp_path)):
+                assert_has_each_step_once(history)
+            rounds += follower.thinned
+    finally:
+        done.set()
+        writer.join()
+    assert rounds == 30
+
+
+def test_a_file_that_goes_between_the_listing_and_the_reading_is_found_in_its_successor(
+    tmp_path, monkeypatch
+):
+    shrink_the_record(monkeypatch, journal=1000, full=1000, summaries=1)
+    sink, later, listed = open_sink(tmp_path, 4), batches(400, 4), files.pieces_in
+    turns = itertools.cycle([True, False, True, True, False])
+
+    def list_and_then_write(record):
+        pieces = listed(record)
+        if next(turns):
+            with monkeypatch.context() as patch:
+                patch.setattr(files, "pieces_in", listed)
+                sink.write(later.pop(0))
+        return pieces
+
+    monkeypatch.setattr(files, "pieces_in", list_and_then_write)
+    while len(later) > 50:
+        assert_has_each_step_once(History(tmp_path))
+
+
+def test_a_damaged_or_deleted_piece_stops_neither_thinning_nor_reading(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    damaged, deleted, *_ = sorted(write_run(tmp_path, steps=500).glob("record/*.full"))
+    damaged.write_bytes(b"oops")
+    deleted.unlink()
+    history = History(write_run(tmp_path, start_step=500, steps=1500))
+    assert sizes(tmp_path)["full"] <= 60_000
+    assert 1700 <= history.overview(1).counts[0, 0] < 2000
+
+
+def test_a_job_that_only_appends_to_its_journal_keeps_its_folder(tmp_path):
+    sink, done = open_sink(tmp_path / "run", 2), threading.Event()
+
+    def beat():
+        while not done.wait(0.05):
+            sink.write([])
+
+    (heart := threading.Thread(target=beat)).start()
+    os.utime(tmp_path / "run/record/000001.bin", (0, 0))
+    try:
+        assert claim(tmp_path / "run", resume=True) == files.attempt_file(tmp_path / "run-2", 1)
+    finally:
+        done.set()
+        heart.join()
