@@ -1,4 +1,4 @@
-"""The demo's last words: what was done to the job, and commands that can be pasted."""
+"""The demo's last words: what was done to the job, its report, and commands that can be pasted."""
 
 import importlib.util
 import shlex
@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 from distlog.demo.options import Options
+from distlog.record.history import History
 from distlog.record.text import duration
+from distlog.report.html.page import FILE_NAME, page
 
 
 def closing_words(options: Options, folder: Path) -> str:
-    lines = ["", _fault(options), "", "See where the time went:"]
+    """Also writes the report, to which they point."""
+    lines = ["", _fault(options), "", *_report(folder), "See where the time went:"]
     lines.append(_shell(*_program("distlog", "distlog"), "analyze", str(folder)))
     lines.append("Open the curves in TensorBoard:")
     if importlib.util.find_spec("tensorboard") is None:
@@ -20,6 +23,15 @@ def closing_words(options: Options, folder: Path) -> str:
         _shell(*_program("tensorboard", "tensorboard.main"), "--logdir", str(folder / "tensorboard"))
     )
     return "\n".join(lines)
+
+
+def _report(folder: Path) -> list[str]:
+    path = folder / FILE_NAME
+    try:
+        path.write_bytes(page(History(folder)))
+    except OSError as error:
+        return [f"The report could not be written: {error}"]
+    return ["Open the report in a browser:", f"  {path.absolute().as_uri()}"]
 
 
 def _fault(options: Options) -> str:

@@ -40,6 +40,9 @@ def test_it_learns_names_the_slowed_rank_and_points_to_the_folder_that_it_used(t
     assert run.scalar("val/loss")[-1].value < 0.7 * loss[0].value
     assert {point.value for point in run.scalar("bytes")} == {2 * BATCH_SIZE * CONTEXT}
 
+    assert (folder / "report.html").as_uri() in output
+    assert "<h2>Rank 1 is slow in data</h2>" in (folder / "report.html").read_text(encoding="utf-8")
+
     analyze, tensorboard = (shlex.split(line) for line in output.splitlines()[-3::2])
     assert "straggler: rank 1" in run_command(*analyze, cwd=tmp_path).stdout
     assert tmp_path / tensorboard[-1] == folder / "tensorboard"

@@ -46,5 +46,6 @@ def test_the_installed_demo_names_the_slowed_rank(tmp_path, programs, package):
 
     output = run_command(programs / "distlog", "demo", *SHORT, **elsewhere).stdout
     assert [(found.ranks, found.phase) for found in stragglers(tmp_path / "runs/demo")] == [((1,), "data")]
+    assert "Rank 1 is slow in data" in (tmp_path / "runs/demo/report.html").read_text(encoding="utf-8")
     assert "pip install tensorboard" in output
     assert any(programs.parent.glob("lib/*/site-packages/distlog/py.typed"))

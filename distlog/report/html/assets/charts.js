@@ -1,0 +1,124 @@
+// What all plots share: the theme, the zoom, the tooltip, and drawing only what can be seen.
+
+const DRAWN_UNSEEN = 64; // plots that are drawn once before they are scrolled to, as for printing
+const root = document.documentElement;
+const tip = document.getElementById("tip");
+const charts = new Map();
+const zoom = {}; // from and to, in `steps`, `rows` (of ranks) and `times`
+let nextDrawing;
+
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+const range = (from, to) => Array.from({ length: Math.max(to - from, 0) }, (_, index) => from + index);
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const largest = (values) => values.reduce((most, value) => Math.max(most, value), -Infinity);
+const colour = (name) => getComputedStyle(root).getPropertyValue(`--${name}`).trim();
+
+function quantile(values, share) {
+  return Float64Array.from(values).sort()[Math.floor(share * (values.length - 1))];
+}
+
+function axis(options) {
+  const plain = { gridcolor: colour("grid"), zeroline: false, fixedrange: true, ticks: "", exponentformat: "power" };
+  return { ...plain, separatethousands: true, ...options };
+}
+
+// Steps are whole numbers, so a short range gets a tick at each.
+function stepAxis([from, to], options) {
+  const ticks = to - from < 8 ? { dtick: 1 } : { nticks: 7 };
+  const format = { exponentformat: "SI", minexponent: to - from > 5e3 ? 3 : 12 };
+  const prefix = { tickprefix: "step ", showtickprefix: "first", tickangle: 0 };
+  return axis({ range: [from, to], fixedrange: false, showgrid: false, ...ticks, ...format, ...prefix, ...options });
+}
+
+const cursor = () => ({ showspikes: true, spikemode: "across", spikethickness: -1, spikedash: "solid", spikecolor: colour("soft") });
+
+function upright(step) {
+  const line = { color: colour("alarm"), width: 1, dash: "3px,3px" };
+  return { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, opacity: 0.6 };
+}
+
+const onScreen = new IntersectionObserver(
+  (entries) => {
+    for (const entry of entries) charts.get(entry.target).seen = entry.isIntersecting;
+    drawSoon();
+  },
+  { rootMargin: "200px" },
+);
+
+// `figure(width)` gives traces, a layout, and `describe(point)`, which gives the tooltip's lines.
+// `zooms` says which part of the shared zoom each axis sets.
+function addChart(element, figure, zooms = { xaxis: "steps" }) {
+  charts.set(element, { element, figure, zooms, stale: true, eager: charts.size < DRAWN_UNSEEN });
+  onScreen.observe(element);
+}
+
+function redraw() {
+  for (const chart of charts.values()) chart.stale = true;
+  document.getElementById("reset").hidden = !Object.keys(zoom).length;
+  tip.hidden = true;
+  drawSoon();
+}
+
+function resetZoom() {
+  for (const part of Object.keys(zoom)) delete zoom[part];
+  redraw();
+}
+
+function drawSoon() {
+  document.querySelector("main").ariaBusy = "true";
+  clearTimeout(nextDrawing);
+  nextDrawing = setTimeout(drawNext);
+}
+
+function drawNext() {
+  const stale = [...charts.values()].filter((chart) => chart.stale);
+  const chart = stale.find((one) => one.seen) ?? stale.find((one) => one.eager && one.element.offsetParent);
+  if (!chart) {
+    document.querySelector("main").ariaBusy = "false";
+    return;
+  }
+  drawSoon();
+  draw(chart);
+}
+
+function draw(chart) {
+  const { element } = chart;
+  chart.stale = chart.eager = false;
+  const { traces, layout, describe } = chart.figure(element.clientWidth);
+  const plain = {
+    width: element.clientWidth,
+    height: element.clientHeight,
+    font: { family: colour("sans"), size: 11, color: colour("soft") },
+    paper_bgcolor: colour("card"),
+    plot_bgcolor: colour("card"),
+    showlegend: false,
+  };
+  const config = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
+  const silent = traces.map((trace) => ({ hoverinfo: "none", ...trace }));
+  Plotly.react(element, silent, { ...plain, ...layout }, config);
+  if (!chart.describe) listen(chart);
+  chart.describe = describe;
+}
+
+function listen(chart) {
+  chart.element.on("plotly_hover", ({ points, event }) => showTip(chart.describe(points[0]), event));
+  chart.element.on("plotly_unhover", () => (tip.hidden = true));
+  chart.element.on("plotly_doubleclick", resetZoom);
+  chart.element.on("plotly_relayout", (change) => {
+    for (const [name, part] of Object.entries(chart.zooms)) {
+      const ends = [change[`${name}.range[0]`], change[`${name}.range[1]`]];
+      if (!ends.includes(undefined)) zoom[part] = ends.sort((a, b) => a - b);
+    }
+    redraw();
+  });
+}
+
+function showTip(lines, { clientX, clientY }) {
+  const rows = lines.filter(Boolean).map((textContent) => Object.assign(document.createElement("div"), { textContent }));
+  tip.replaceChildren(...rows);
+  tip.hidden = false;
+  tip.style.left = "0";
+  const fits = clientX + 16 + tip.offsetWidth < root.clientWidth;
+  tip.style.left = `${Math.max(fits ? clientX + 14 : clientX - 14 - tip.offsetWidth, 0)}px`;
+  tip.style.top = `${Math.min(clientY + 14, root.clientHeight - tip.offsetHeight - 4)}px`;
+}

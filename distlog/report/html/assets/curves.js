@@ -1,0 +1,128 @@
+// Metrics and histograms.
+
+const BAND_NAMES = ["all", "90%", "50%"];
+
+// The points in the zoom, and one beyond each side so that the line reaches the edge.
+function within(x, [from, to] = [-Infinity, Infinity]) {
+  return range(0, x.length).filter((at) => (x[at + 1] ?? x[at]) >= from && (x[at - 1] ?? x[at]) <= to);
+}
+
+const picked = (values, indices) => indices.map((at) => values[at]);
+
+// Each finite run of a band is closed on itself, so that a gap stays empty.
+function band(steps, low, high) {
+  const runs = [[]];
+  steps.forEach((_, at) => (low[at] === null || high[at] === null ? runs.push([]) : runs.at(-1).push(at)));
+  const around = (there, back) => runs.flatMap((run) => [...picked(there, run), ...picked(back, run).reverse(), null]);
+  const style = { fill: "toself", fillcolor: `${colour("line")}2e`, mode: "lines", hoverinfo: "skip" };
+  // The outline shows a spike that is too narrow to have an area.
+  return { x: around(steps, steps), y: around(low, high), line: { width: 0.75, color: `${colour("line")}40` }, ...style };
+}
+
+// A point between two gaps gets a dot, as all points of a short curve do.
+function line(x, y, color) {
+  const alone = (at) => (y[at - 1] ?? null) === null && (y[at + 1] ?? null) === null;
+  const size = x.length < 30 ? 5 : y.map((_, at) => (alone(at) ? 4 : 0));
+  const mode = size === 5 || size.includes(4) ? "lines+markers" : "lines";
+  return { x, y, mode, line: { color, width: 1.5 }, marker: { size, opacity: 1, line: { width: 0 } } };
+}
+
+function curveLayout(xaxis, yaxis, marked) {
+  return {
+    margin: { l: 20, r: 8, t: 8, b: 26, pad: 5 },
+    hovermode: "x",
+    hoverdistance: -1,
+    xaxis: { ...xaxis, ...cursor() },
+    yaxis: axis({ automargin: true, nticks: 5, ...yaxis }),
+    shapes: marked.slice(0, MAX_MARKS).map(upright),
+  };
+}
+
+function padded(first, last) {
+  const room = (last - first) * 0.025 || 1;
+  return [first - room, last + room];
+}
+
+function describePoint(plot, at) {
+  const isHistogram = "counts" in plot.bars;
+  const value = plot.values[at] !== null && (isHistogram ? "median " : "") + number(plot.values[at]);
+  const broken = plot.broken.find(([step]) => step === plot.steps[at])?.[1];
+  const spreads = plot.bands.map(([low, high], index) => {
+    return low[at] !== high[at] && `${isHistogram ? BAND_NAMES[index] : "ranks"}: ${number(low[at])} to ${number(high[at])}`;
+  });
+  return [plot.title, `step ${count(plot.steps[at])}: ${[value, broken].filter(Boolean).join("; ")}`, ...spreads];
+}
+
+// Logarithmic where one spike would flatten the rest.
+function valueAxis(y, bands) {
+  const finite = (values) => values.filter((value) => value !== null);
+  const all = finite([y, ...bands.flat()].flat());
+  const [lowest, highest] = [quantile(all, 0), largest(all)];
+  if (!all.length) return { visible: false };
+  if (lowest === highest) return { tickvals: [lowest], ticktext: [number(lowest)] };
+  const logarithmic = lowest > 0 && highest > 50 * quantile(finite(y), 0.5);
+  return logarithmic ? { type: "log", dtick: Math.ceil(Math.log10(highest / lowest) / 5) } : {};
+}
+
+function curve(plot, marks) {
+  const shown = within(plot.steps, zoom.steps);
+  const [x, y] = [picked(plot.steps, shown), picked(plot.values, shown)];
+  const bands = plot.bands.map((edges) => edges.map((edge) => picked(edge, shown)));
+  const broken = plot.broken.map(([step]) => step);
+  const cross = { symbol: "x-thin", size: 7, line: { color: colour("alarm"), width: 2 } };
+  const traces = [
+    ...bands.map(([low, high]) => band(x, low, high)),
+    line(x, y, colour("line")),
+    { x: broken, y: broken.map(() => 0.95), yaxis: "y2", mode: "markers", marker: cross },
+  ];
+  const steps = stepAxis(zoom.steps ?? padded(plot.steps[0], plot.steps.at(-1)), { nticks: 6 });
+  const layout = curveLayout(steps, valueAxis(y, bands), marks.map((mark) => mark.step));
+  layout.yaxis2 = axis({ overlaying: "y", range: [0, 1], visible: false });
+  const describe = (point) => describePoint(plot, point.data.yaxis ? plot.steps.indexOf(point.x) : shown[point.pointIndex]);
+  return { traces, layout, describe };
+}
+
+function histogram({ title, bars: { step, edges, counts } }) {
+  const x = counts.map((_, at) => edges[at] / 2 + edges[at + 1] / 2);
+  const layout = {
+    margin: { l: 16, r: 12, t: 8, b: 24, pad: 3 },
+    bargap: counts.length > 1 ? 0.1 : 0.9,
+    hovermode: "x",
+    xaxis: axis({ showgrid: false, nticks: 5, tickangle: 0 }),
+    yaxis: axis({ visible: false }),
+    annotations: [{ xref: "paper", x: 1, yref: "paper", y: 1, text: `step ${count(step)}`, showarrow: false }],
+  };
+  const describe = ({ pointIndex: at }) => [title, `about ${count(counts[at])} from ${number(edges[at])} to ${number(edges[at + 1])}`];
+  // The outline shows a bar of one outlier among millions.
+  const marker = { color: colour("line"), line: { color: colour("line"), width: counts.map((size) => (size > 0 ? 0.5 : 0)) } };
+  return { traces: [{ type: "bar", x, y: counts, marker }], layout, describe };
+}
+
+function addPlots({ plots, marks }) {
+  for (const plot of plots) {
+    const [left, right] = document.getElementById(plot.id).querySelectorAll(".plot");
+    addChart(left, () => curve(plot, marks));
+    if (right) addChart(right, () => histogram(plot), {});
+  }
+}
+
+function addFilter(gallery) {
+  const [input, more] = [gallery.querySelector("input"), gallery.querySelector(".more")];
+  let limit = Number(gallery.dataset.atFirst);
+  const show = () => {
+    let matches = 0;
+    for (const figure of gallery.querySelectorAll("figure")) {
+      const fits = figure.querySelector(".name").textContent.toLowerCase().includes(input.value.toLowerCase());
+      figure.hidden = !(fits && ++matches <= limit);
+    }
+    more.hidden = matches <= limit;
+    more.textContent = `Show all ${count(matches)}`;
+    redraw();
+  };
+  input.addEventListener("input", show);
+  more.addEventListener("click", () => {
+    limit = Infinity;
+    show();
+  });
+  show();
+}

@@ -1,0 +1,137 @@
+// Each rank's mean step as a stacked bar, over the steps that are zoomed to.
+
+const MAX_BARS = 16;
+const STANDARD_PHASES = ["data", "forward", "backward", "optimizer", "wait", "other"];
+const DARK_COLOURS = ["backward", "own-0", "own-2"];
+
+function phaseColour(timeline, phase) {
+  const own = timeline.phases.filter((one) => !STANDARD_PHASES.includes(one.name));
+  return own.includes(phase) ? `own-${own.indexOf(phase)}` : phase.name;
+}
+
+// Unless zoomed, the steps of the first finding that lasts, since the others would water it down.
+function barColumns({ timeline, marks }) {
+  const mark = marks.find((one) => one.lasting);
+  const during = mark ? [mark.step, (mark.until ?? Infinity) - 1] : [-Infinity, Infinity];
+  const columns = columnsIn(timeline, zoom.steps ?? during);
+  const withoutStartUp = columns.length > 1 && !zoom.steps ? columns.filter((column) => column > 0) : columns;
+  const why = mark && !zoom.steps ? `, while finding ${marks.indexOf(mark) + 1} lasts` : "";
+  const steps = stepsFrom(timeline.first[withoutStartUp[0]] ?? 0, timeline.last[withoutStartUp.at(-1)] ?? 0);
+  document.getElementById("bar-steps").textContent = columns.length ? `The mean of ${steps}${why}.` : "";
+  return withoutStartUp;
+}
+
+function meanSteps(data) {
+  const { timeline } = data;
+  const columns = barColumns(data);
+  const length = (column) => timeline.last[column] - timeline.first[column] + 1;
+  return timeline.ranks.map((_, row) => {
+    const known = columns.filter((column) => timeline.phases[0].mean[row][column] >= 0);
+    const perStep = timeline.unit / (sum(known.map(length)) || 1);
+    const times = timeline.phases.map(({ mean }) => sum(known.map((column) => mean[row][column] * length(column))) * perStep);
+    return { row, times, own: sum(times.filter((_, index) => timeline.phases[index].name !== "wait")) };
+  });
+}
+
+// The ranks that findings name, the busiest others, and the median rank of each stage.
+function tellingBars(timeline, bars) {
+  if (bars.length <= MAX_BARS) return bars;
+  const busiest = [...bars].sort((a, b) => b.own - a.own);
+  const named = timeline.blamed.slice(0, 8).map((row) => bars[row]);
+  const medians = [...new Set(timeline.stages)].slice(0, 8).map((stage) => {
+    const peers = busiest.filter((bar) => timeline.stages[bar.row] === stage);
+    return { ...peers[Math.floor(peers.length / 2)], note: "median" };
+  });
+  const others = busiest.filter((bar) => !named.includes(bar)).slice(0, 3);
+  return [...named, ...others.map((bar) => ({ ...bar, note: "busiest" })), ...medians];
+}
+
+function stacked(timeline, bars, place) {
+  return timeline.phases.map((phase, index) => {
+    const color = colour(phaseColour(timeline, phase));
+    const hatched = { shape: "/", size: 6, solidity: 0.22, fgcolor: color, fgopacity: 1, bgcolor: colour("card") };
+    const marker = { color, line: { width: 0 }, ...(phase.name === "wait" && { pattern: hatched }) };
+    return { type: "bar", marker, ...place(bars.map((bar) => bar.times[index] * 1e3), phase) };
+  });
+}
+
+function describeBar(timeline, bar) {
+  const parts = timeline.phases.map((phase, index) => `${phase.name}: ${duration(bar.times[index])}`);
+  return [rankTitle(timeline, bar.row), ...parts];
+}
+
+function barLabel(timeline, { row, note }) {
+  const stage = timeline.stages[row] === null ? "" : `stage ${label(timeline.stages[row], 12)}`;
+  const style = timeline.blamed.includes(row) ? `color:${colour("alarm")};font-weight:700` : `color:${colour("ink")}`;
+  const about = [note, stage, label(timeline.hosts[row], 20)].filter(Boolean).join(" · ");
+  return `${about}  <span style="${style}">rank ${timeline.ranks[row]}</span>`;
+}
+
+function rankBars(data, width) {
+  const { timeline } = data;
+  const bars = tellingBars(timeline, meanSteps(data));
+  const y = range(0, bars.length);
+  const longest = largest(bars.map((bar) => sum(bar.times))) * 1e3;
+  // Names in the bars, so that colour is not the only way to tell phases apart.
+  const names = (x, phase) =>
+    x.map((time) => (phase.name !== "wait" && (time / longest) * (width - 400) > 7 * phase.name.length ? label(phase.name) : ""));
+  const ink = (phase) => ({ color: DARK_COLOURS.includes(phaseColour(timeline, phase)) ? "#fff" : "#111" });
+  const writing = { textposition: "inside", insidetextanchor: "middle", textangle: 0 };
+  const traces = stacked(timeline, bars, (x, phase) => ({ x, y, orientation: "h", text: names(x, phase), textfont: ink(phase), ...writing }));
+  const own = (bar) => (bar.own ? `works ${duration(bar.own)}` : "no step");
+  const layout = {
+    height: 26 + 28 * bars.length,
+    margin: { l: 20, r: 100, t: 2, b: 24, pad: 6 },
+    barmode: "stack",
+    bargap: 0.25,
+    hovermode: "y",
+    xaxis: axis({ ticksuffix: " ms", range: [0, longest || 1], nticks: 8 }),
+    yaxis: axis({ range: [bars.length - 0.5, -0.5], automargin: true, showgrid: false, tickvals: y, ticktext: bars.map((bar) => barLabel(timeline, bar)) }),
+    annotations: bars.map((bar, at) => ({ xref: "paper", x: 1, xanchor: "left", xshift: 8, y: at, text: own(bar), showarrow: false })),
+  };
+  return { traces, layout, describe: ({ pointIndex }) => describeBar(timeline, bars[pointIndex]) };
+}
+
+// Where ranks must share a bar, it is that of the busiest.
+function allBars(data, width) {
+  const { timeline } = data;
+  const [steps, rows] = [meanSteps(data), visibleRows(timeline)];
+  const groups = pooled(rows, width - 160, 7);
+  const bars = groups.map((group) => group.map((row) => steps[row]).reduce((a, b) => (b.own > a.own ? b : a)));
+  const x = groups.map((group) => (group[0] + group.at(-1)) / 2);
+  const caption = groups[0].length > 1 ? `All ranks: each bar is the busiest of ${groups[0].length}. Drag to zoom.` : "All ranks";
+  const layout = {
+    height: 200,
+    margin: { l: 60, r: 100, t: 34, b: 24, pad: 4 },
+    barmode: "stack",
+    hovermode: "x",
+    xaxis: axis({
+      range: [rows[0] - 0.5, rows.at(-1) + 0.5],
+      fixedrange: false,
+      showgrid: false,
+      tickangle: 0,
+      ...rankTicks(timeline, rows, timeline.blamed.slice(0, 64), width - 160, 60),
+    }),
+    yaxis: axis({ ticksuffix: " ms", nticks: 5 }),
+    annotations: [{ xref: "paper", x: 0, yref: "paper", y: 1, yanchor: "bottom", text: caption, showarrow: false }],
+  };
+  const describe = ({ pointIndex: at }) => [
+    ...describeBar(timeline, bars[at]),
+    groups[at].length > 1 && `the busiest of ranks ${timeline.ranks[groups[at][0]]}–${timeline.ranks[groups[at].at(-1)]}`,
+  ];
+  const widths = groups.map((group) => 0.85 * group.length);
+  return { traces: stacked(timeline, bars, (y) => ({ x, y, width: widths })), layout, describe };
+}
+
+function addRanks(data) {
+  const { timeline } = data;
+  document.querySelectorAll("#ranks .legend i").forEach((swatch, index) => {
+    const paint = `var(--${phaseColour(timeline, timeline.phases[index])})`;
+    const hatched = `repeating-linear-gradient(135deg, ${paint} 0 1.5px, transparent 0 3.5px)`;
+    swatch.style.background = timeline.phases[index].name === "wait" ? hatched : paint;
+  });
+  addChart(document.getElementById("bars"), (width) => rankBars(data, width), {});
+  const all = document.getElementById("all-bars");
+  all.hidden = timeline.ranks.length <= MAX_BARS;
+  addChart(all, (width) => allBars(data, width), { xaxis: "rows" });
+}

@@ -1,0 +1,31 @@
+// Numbers and times as text. The scripts are joined into one module, in the order of page.py.
+
+const count = (value) => value.toLocaleString("en", { maximumFractionDigits: 0 });
+
+function number(value) {
+  if (value === null) return "not finite";
+  const size = Math.abs(value);
+  if (size >= 1e4 && size < 1e12) return count(value);
+  return size >= 1e12 ? value.toExponential(3) : String(Number(value.toPrecision(5)));
+}
+
+function duration(seconds) {
+  if (seconds >= 0.9995) return `${Number(seconds.toPrecision(3))} s`;
+  return `${Number((seconds * 1e3).toPrecision(3))} ms`;
+}
+
+function amount(value, unit) {
+  if (!unit || value === null) return number(value);
+  const power = unit.startsWith("B") ? clamp(Math.floor(Math.log10(value) / 3), 0, 4) : 0;
+  const digits = Number((value / 1000 ** power).toPrecision(4));
+  return unit === "%" ? `${digits}%` : `${digits} ${["", "k", "M", "G", "T"][power]}${unit}`;
+}
+
+const stepsFrom = (first, last) => (first === last ? `step ${count(first)}` : `steps ${count(first)}–${count(last)}`);
+
+// Plotly reads tags in its labels, so users' text goes through this.
+function label(text, most = 24) {
+  const letters = [...text];
+  const short = letters.length > most ? `${letters.slice(0, most - 1).join("")}…` : text;
+  return short.replace(/[&<>]/g, (letter) => `&#${letter.charCodeAt(0)};`);
+}

@@ -1,0 +1,85 @@
+"""What the page says of the run in plain words and tables."""
+
+import time
+from collections import defaultdict
+from datetime import datetime
+
+import numpy as np
+
+from distlog.record.entries import RankInfo
+from distlog.record.history import History
+from distlog.record.overview import Overview
+from distlog.record.text import duration, name_ranks
+from distlog.report.analysis import Analysis
+
+# Rank 0 writes every second. The rest allows for NFS's caches and for clocks that differ.
+_LIVE_SECONDS = 60
+
+
+def time_of(wall_time: float) -> str:
+    return f"{datetime.fromtimestamp(wall_time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def has_stopped(history: History) -> bool:
+    return not history.ended and time.time() - _last_heard(history) > _LIVE_SECONDS
+
+
+def state(history: History) -> str:
+    if history.start is None:
+        return "TensorBoard events"
+    word = "Ended" if history.ended else "Last heard" if has_stopped(history) else "Still running at"
+    resumed = f", resumed from step {history.start.start_step:,}" if history.start.start_step else ""
+    return f"{word} {time_of(_last_heard(history))}{resumed}"
+
+
+def _last_heard(history: History) -> float:
+    times = [entry.wall_time for entry in (history.start, history.roll) if entry]
+    return float(max([*times, *history.clock[1][-1:]], default=0))
+
+
+def figures(history: History, overview: Overview, analysis: Analysis) -> list[tuple[str, str]]:
+    """A few figures, each with its caption."""
+    if history.start is None:
+        return []
+    ranks, hosts = history.start.world_size, len({info.host for info in history.info.values()})
+    where = f" on {hosts:,} host{'s' * (hosts > 1)}" if hosts else ""
+    shown = [(f"{ranks:,}", f"rank{'s' * (ranks > 1)}{where}")]
+    if not len(overview.last):
+        return shown
+    done, total = int(overview.last[-1]) + 1, history.start.total_steps
+    shown.append(
+        (f"{done:,}", f"of {total:,} steps" if total and total > done else f"step{'s' * (done > 1)}")
+    )
+    later = slice(1 if overview.counts[1:].any() else 0, None)  # the first step holds start-up
+    seconds = np.nansum(overview.mean[later] * overview.counts[later, :, None], axis=(0, 1))
+    shown.append((duration(seconds.sum() / overview.counts[later].sum()), "a step, on average"))
+    if ranks > 1:
+        shown.append((f"{seconds[overview.phases.index('wait')] / seconds.sum():.0%}", "of it spent waiting"))
+        shown.append((f"{analysis.slowdown:.2f}x", "the time of evenly spread work"))
+    return shown
+
+
+def tables(history: History) -> dict[str, list[tuple[str, str]]]:
+    if history.start is None:
+        return {}
+    named = {
+        "Config": [(key, str(value)) for key, value in history.start.config.items()],
+        "Program": [("folder", history.start.dir), *history.start.setup.items()],
+        "Environment": [*history.start.environment.items()],
+        "Hosts": _hosts(history),
+    }
+    return {title: rows for title, rows in named.items() if rows}
+
+
+def _hosts(history: History) -> list[tuple[str, str]]:
+    groups = defaultdict(list)
+    for _, info in sorted(history.info.items()):
+        groups[info.host, info.stage].append(info)
+    return [(host, _residents(infos)) for (host, _), infos in groups.items()]
+
+
+def _residents(infos: list[RankInfo]) -> str:
+    first, last = infos[0], infos[-1]
+    devices = first.device if first.device == last.device else f"{first.device} to {last.device}"
+    stage = "" if first.stage is None else f", stage {first.stage}"
+    return f"{name_ranks(info.rank for info in infos)} on {devices}{stage}"

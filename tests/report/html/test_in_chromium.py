@@ -1,0 +1,156 @@
+import math
+import re
+
+import pytest
+from tensorboardX import SummaryWriter
+
+import distlog
+from distlog.record.entries import Finding, Line, RankInfo, Sample, Start, Step, Trouble
+from distlog.record.files import attempt_file
+from distlog.record.values import Histogram, Total
+from distlog.sinks.record import RecordSink
+from tests.record.synthetic import BEGAN, write_run
+from tests.report.html.browser import chromium, drag, drawn, reading, tooltip_at_most_orange, tooltip_in
+
+# Markup to HTML, to plotly's labels and to its templates.
+MARKUP = '<b>x</b>&lt;%{y}</script><img src="data:," id="made">'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+def heat_map(phase):
+    return f".map[data-phase={phase}]"
+
+
+def steps_in(text):
+    first, last = re.search(r"steps ([\d,]+)\D([\d,]+)", text).groups()
+    return range(int(first.replace(",", "")), int(last.replace(",", "")) + 1)
+
+
+def test_the_slow_rank_is_the_one_shown(browser, tmp_path):
+    write_run(tmp_path, ranks=4, steps=200, straggler=(2, 80))
+    with reading(browser, tmp_path) as tab:
+        assert tab.inner_text("h2") == "Rank 2 is slow in backward"
+        tip = tooltip_at_most_orange(tab, heat_map("backward"))
+        assert re.match(r"rank 2 \(node-0\)\n8\d(\.\d)? ms in backward, usually 5\d", tip)
+        assert int(tip.split()[-1]) >= 80
+        assert tab.locator(".map .ytick:has(tspan[style*=bold])").all_text_contents() == ["rank 2"]
+
+        own = [float(text.split()[1]) for text in tab.locator("#bars .annotation").all_text_contents()]
+        assert own == pytest.approx([97, 97, 127, 97], abs=1)
+        assert "ranks: " in tooltip_in(tab, "#metric-1")
+
+        drag(tab, heat_map("data"), (0.1, 0.5), (0.3, 0.5))
+        assert steps_in(tab.inner_text("#bar-steps")).stop == pytest.approx(60, abs=2)
+        assert re.search(r"step (39|40)\b", tooltip_in(tab, "#metric-1"))
+
+
+@pytest.mark.slow
+def test_users_text_stays_text(browser, tmp_path):
+    folder = tmp_path / "<i>run"
+    setup = {"config": {MARKUP: MARKUP}, "setup": {MARKUP: MARKUP}, "environment": {MARKUP: MARKUP}}
+    folder.mkdir()
+    sink = RecordSink(folder, attempt_file(folder, 1), Start(BEGAN, MARKUP, 2, **setup))
+    evidence = {
+        MARKUP: MARKUP,
+        "line": MARKUP,
+        "traceback": [MARKUP],
+        "stacks": [{"ranks": [1], "frames": [MARKUP]}],
+    }
+    sink.write([RankInfo(rank, MARKUP, 1, MARKUP, MARKUP) for rank in (0, 1)])
+    for step in range(3):
+        totals, histograms = (
+            {MARKUP: Total("mean", step, 1, 0)},
+            {MARKUP: Histogram({1100: 2}, 29, 30, 59, 1741, 0)},
+        )
+        sink.write([Step(step, BEGAN + step, [0, 1], totals, histograms, {MARKUP: [9000, 9000]})])
+    sink.write([Sample(1, 0, BEGAN, {MARKUP: 1.0}), Line(BEGAN, MARKUP + "\x1b[2J"), Trouble(BEGAN, MARKUP)])
+    sink.write([Finding(MARKUP, (1,), MARKUP, 1, 0.5, MARKUP, evidence)])
+    sink.close()
+
+    with reading(browser, folder) as tab:
+        assert tab.title() == f"<i>run: {MARKUP}"
+        assert tab.locator("#made, b, h1 i, svg a").count() == 0
+        for place in ("h2", ".message", "code", ".stacks pre", ".strip h3 span", ".name", "th"):
+            assert MARKUP in [text.strip() for text in tab.locator(place).all_text_contents()], place
+        assert f"{MARKUP}\\x1b[2J" in tab.inner_text("#lines")
+        for label in ("#bars .ytick", "#bars .bartext", "#step-time .annotation"):
+            assert "<b>x</b>&lt" in tab.locator(label).first.text_content(), label
+        for plot in (".map", "#bars", "#metric-0", "#histogram-0", "#sample-0"):
+            assert MARKUP in tooltip_in(tab, plot, down=0.3), plot
+            assert tab.locator("#made, b").count() == 0
+
+
+@pytest.mark.slow
+def test_one_step_of_one_rank_among_many_can_be_seen_and_zoomed_to(browser, tmp_path):
+    write_run(tmp_path, ranks=512, steps=1200, straggler=(301, 400), spike=(77, 901))
+    with reading(browser, tmp_path, "dark") as tab:
+        tip = tooltip_at_most_orange(tab, heat_map("data"))
+        assert tip.startswith("rank 77 (node-9)\n2 s in data")
+        assert 901 in steps_in(tip)
+        assert tooltip_at_most_orange(tab, heat_map("backward")).startswith("rank 301 ")
+        assert tab.locator("#bars .ytick").first.text_content().endswith("rank 301")
+        assert tooltip_in(tab, "#all-bars", across=301 / 512).startswith("rank 301 ")
+
+        drag(tab, heat_map("data"), (0.7, 0.02), (0.8, 0.3))
+        assert tooltip_at_most_orange(tab, heat_map("data")).startswith("rank 77 ")
+        assert "rank 301" not in tab.locator(heat_map("backward")).text_content()
+        tab.click("#reset")
+        tab.click("text=Mean")
+        drawn(tab)
+        assert "mean of steps" in tooltip_at_most_orange(tab, heat_map("backward"))
+
+
+@pytest.mark.slow
+def test_hundreds_of_keys_can_be_filtered_and_a_nan_comes_first(browser, tmp_path):
+    with distlog.init(tmp_path) as run:
+        for step in range(40):
+            run.log({f"layer{index}": step for index in range(300)})
+            run.log(
+                {"z": math.nan if step == 20 else 1, "only_nan": math.nan, "huge": 1e300 * (step % 2 - 0.5)}
+            )
+            run.histogram("same", [3.0, 3.0])
+            run.histogram("none", [math.inf])
+            run.step()
+    with reading(browser, tmp_path) as tab:
+        names = tab.locator("#metrics .name:visible")
+        assert names.all_text_contents()[:6] == ["only_nan", "z", "huge", "layer0", "layer1", "layer2"]
+        assert tooltip_in(tab, "figure:has(.name:text-is('z'))", 20.5 / 40) == "z\nstep 20: NaN"
+        tab.fill("#metrics input", "LAYER299")
+        assert names.all_text_contents() == ["layer299"]
+        assert tooltip_in(tab, "#metrics figure:visible", 0.99) == "layer299\nstep 39: 39"
+
+
+def foreign(folder):
+    with SummaryWriter(folder) as writer:
+        writer.add_scalar("loss", 1.5, 7)
+
+
+def stages_resumed(folder):
+    write_run(folder, ranks=2, steps=60, ended=False)
+    stages = [RankInfo(rank, "host", 1, "cpu", str(rank // 10)) for rank in range(20)]
+    write_run(folder, ranks=20, start_step=100, steps=60, extra=stages)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "plots"),
+    [
+        (lambda folder: write_run(folder, steps=0), 0),
+        (lambda folder: write_run(folder, ranks=1, steps=1), 10),
+        (foreign, 1),
+        (stages_resumed, 14),
+    ],
+    ids=["no steps", "one step of one rank", "foreign", "resumed with more ranks"],
+)
+def test_odd_runs_are_drawn_in_both_themes(browser, tmp_path, write, plots):
+    write(tmp_path)
+    with reading(browser, tmp_path) as tab:
+        assert tab.locator(".js-plotly-plot").count() == plots
+        tab.click("#theme")
+        drawn(tab)
+        assert tab.get_attribute("html", "data-theme") == "dark"

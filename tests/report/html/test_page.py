@@ -1,0 +1,154 @@
+import base64
+import gzip
+import html
+import json
+import math
+import re
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import distlog
+from distlog.record.entries import Finding, Roll, Sample, Step
+from distlog.record.history import History
+from distlog.record.values import Total
+from distlog.report.html import curves, system
+from distlog.report.html.page import page
+from distlog.report.html.thinning import telling_points
+from tests.record.synthetic import BEGAN, open_sink, write_run
+
+
+def report(folder):
+    """The page's markup, and the data of its plots."""
+    markup, _, rest = page(History(folder)).decode().partition('id="data">')
+    return html.unescape(markup), json.loads(gzip.decompress(base64.b64decode(rest.partition("<")[0])))
+
+
+def titles(folder):
+    return re.findall("<h2>(.*?)</h2>", report(folder)[0].partition("</section>")[0])
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    st.integers(1, 5000),
+    st.integers(2, 200),
+    st.sampled_from([9, -9, math.nan, math.inf, -math.inf]),
+    st.data(),
+)
+def test_thinning_keeps_a_spike_or_a_nan_wherever_it_is(length, limit, odd, data):
+    values = np.random.default_rng(0).random(length)
+    at = data.draw(st.integers(0, length - 1))
+    values[at] = odd
+    kept = telling_points([values], [values], limit)
+    assert {0, at, length - 1} <= set(kept)
+    assert len(kept) <= limit + 3
+
+
+def test_a_long_curve_keeps_its_spikes_those_of_one_rank_and_a_nan_beside_them(tmp_path):
+    values, spreads = {5001: 50.0, 5002: math.nan, 5003: -50.0}, {7001: {"loss": (1.0, 99.0)}}
+    sink = open_sink(tmp_path, 2)
+    for step in range(10_000):
+        total = Total("mean", values.get(step, 1 + step % 7 / 10), 1, 0)
+        sink.write([Step(step, BEGAN, [0, 1], {"loss": total}, spreads=spreads.get(step, {}))])
+    sink.close()
+    [plot] = report(tmp_path)[1]["plots"]
+    assert len(plot["steps"]) < 5000
+    shown, highs = (dict(zip(plot["steps"], y, strict=True)) for y in (plot["values"], plot["bands"][0][1]))
+    assert (shown[5001], shown[5002], shown[5003], highs[7001]) == (50, None, -50, 99)
+    assert plot["broken"] == [[5002, "NaN"]]
+
+
+def test_a_long_run_keeps_one_slow_step_of_one_rank(tmp_path):
+    timeline = report(write_run(tmp_path, ranks=2, steps=5000, spike=(1, 3333)))[1]["timeline"]
+    [data] = [phase for phase in timeline["phases"] if phase["name"] == "data"]
+    peaks = np.array(data["peak"]) * timeline["unit"]
+    row, column = np.unravel_index(peaks.argmax(), peaks.shape)
+    assert (row, peaks.max()) == (1, pytest.approx(2.004, abs=0.001))
+    assert 3333 in (timeline["first"][column], timeline["last"][column])
+    assert timeline["first"][column] < timeline["last"][column]
+    assert timeline["longest"][column] == pytest.approx(2.097, abs=0.005)
+
+
+def test_many_phases_share_a_map_that_keeps_their_time(tmp_path):
+    sink = open_sink(tmp_path, 1)
+    sink.write([Step(0, BEGAN, [0], times={"wait": [500], **{f"p{n}": [1000 * n] for n in range(1, 9)}})])
+    sink.close()
+    timeline = report(tmp_path)[1]["timeline"]
+    shown = {phase["name"]: round(phase["mean"][0][0] * timeline["unit"], 4) for phase in timeline["phases"]}
+    assert shown == {"p7": 0.007, "p8": 0.008, "6 more": 0.021, "wait": 0.0005}
+
+
+def test_samples_keep_one_ranks_spike_and_name_the_rank():
+    samples = [
+        Sample(rank, at, BEGAN + at, {"gpu_celsius": 95.0 if (rank, at) == (5, 777) else 60.0, "workers": 0})
+        for at in range(1000)
+        for rank in range(8)
+    ]
+    [plot] = system.plots(samples, blamed=[5])
+    hottest = np.argmax(plot["high"]["values"])
+    assert (plot["high"]["values"][hottest], plot["high"]["ranks"][hottest]) == (95, 5)
+    assert (set(plot["medians"]), max(plot["lines"][0]["values"]), plot["unit"]) == ({60}, 95, "°C")
+
+
+def test_a_histogram_has_its_quantiles_and_its_nans(tmp_path):
+    values = np.random.default_rng(0).normal(size=10_000)
+    with distlog.init(tmp_path) as run:
+        run.histogram("weights", [*values, math.nan])
+        run.step()
+    [plot] = curves.histograms(History(tmp_path))
+    expected = np.quantile(values, [0, 1, 0.05, 0.95, 0.25, 0.75, 0.5])
+    assert [*np.ravel(plot.bands), *plot.values] == pytest.approx(expected, abs=0.02)
+    assert plot.bars["counts"] == pytest.approx(np.histogram(values, 40)[0], abs=40)
+    assert plot.broken == [(0, "1 NaN or infinite")]
+
+
+@pytest.mark.parametrize(
+    ("options", "title"),
+    [
+        ({}, "The job is healthy"),
+        ({"ranks": 1}, "The job is healthy"),
+        ({"steps": 10}, "Too few steps to judge"),
+        ({"steps": 0}, "No step has finished"),
+        ({"ended": False}, "The job stopped without closing its run"),
+    ],
+)
+def test_only_a_job_that_could_be_judged_is_called_healthy(tmp_path, options, title):
+    assert titles(write_run(tmp_path, **{"steps": 60, **options})) == [title]
+
+
+def test_a_live_run_says_so(tmp_path):
+    write_run(tmp_path, steps=60, ended=False, extra=[Roll(time.time())])
+    assert titles(tmp_path) == ["The job is healthy so far"]
+    assert "Still running" in report(tmp_path)[0]
+
+
+def hang(step, rank):
+    message = f"no step has finished. Rank {rank} is in data at step {step} (data.py:41 in load); all wait."
+    frames = ["/venv/site-packages/torch/loader.py:7 in fetch", "/home/me/data.py:41 in load"]
+    return Finding(
+        "hang", (rank,), "data", step, 1.0, message, {"stacks": [{"ranks": [rank], "frames": frames}]}
+    )
+
+
+def test_what_stops_the_job_comes_first_and_what_is_over_comes_last(tmp_path):
+    recovery = Finding("recovered", (), None, 20, 0.0, "the job moves again", {"seconds": 70.0})
+    write_run(tmp_path, steps=150, straggler=(3, 50), extra=[hang(20, 0), recovery, hang(150, 1)])
+    assert titles(tmp_path) == [
+        "Rank 1 hung the job in data",
+        "Rank 3 is slow in backward",
+        "Rank 0 hung the job in data",
+    ]
+    markup = report(tmp_path)[0]
+    assert "<strong>1m10s</strong>lost at step 20" in markup
+    assert "<code>data.py:41 in load</code>" in markup
+    assert '"faint">torch/loader.py:7 in fetch</span><span class="here">/home/me/data.py:41' in markup
+
+
+def test_findings_past_the_limit_are_counted(tmp_path):
+    nans = [Finding("nonfinite", (0,), None, 1, 0.0, "NaN", {"key": f"k{index}"}) for index in range(130)]
+    markup = report(write_run(tmp_path, steps=2, extra=nans))[0]
+    assert "More findings (127)" in markup
+    assert "lists the other 30" in markup
