@@ -10,20 +10,20 @@ class SimulatedGpu:
         self.capturing = False
         self.events_made = 0
         self.now = 0.0
-        self._stream = deque()
-        monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing=False: _Event(self))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self._stream)
+        self.queue = deque()
+        monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing=False: SimulatedEvent(self))
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.queue)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
 
     def launch(self, seconds):
-        self._stream.append(lambda: setattr(self, "now", self.now + seconds))
+        self.queue.append(lambda: setattr(self, "now", self.now + seconds))
 
     def run(self, operations=None):
-        for _ in range(len(self._stream) if operations is None else operations):
-            self._stream.popleft()()
+        for _ in range(len(self.queue) if operations is None else operations):
+            self.queue.popleft()()
 
     def tensor(self, value):
-        stream = self._stream
+        stream = self.queue
 
         class OnGpu(torch.Tensor):
             is_cuda, is_cpu = True, False
@@ -43,7 +43,7 @@ class SimulatedGpu:
         return torch.tensor(value).as_subclass(OnGpu)
 
 
-class _Event:
+class SimulatedEvent:
     def __init__(self, gpu):
         self._gpu, self._time = gpu, None
         gpu.events_made += 1
