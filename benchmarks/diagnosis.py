@@ -67,7 +67,7 @@ def stream(timings):
     """Each finding, with the number of steps that had ended when it was said."""
     live = LiveDiagnosis()
     for start in range(0, len(timings.steps), LOOK_EVERY):
-        for finding in live.add(timings[start : start + LOOK_EVERY]):
+        for finding in _look(live, timings[start : start + LOOK_EVERY]):
             yield min(start + LOOK_EVERY, len(timings.steps)), finding
 
 
@@ -168,14 +168,19 @@ def report_speed(seed):
     print(f"4,096 ranks x 256 steps: {np.median(seconds):.2f} s of CPU (median of 5)")
     for ranks in (2, 4096):
         timings, live = timings_of(heavy(random, 400, ranks)), LiveDiagnosis()
-        live.add(timings[:320])
-        seconds = [_cpu_seconds(live.add, timings[start : start + 8]) for start in range(320, 400, 8)]
+        _look(live, timings[:320])
+        seconds = [_cpu_seconds(_look, live, timings[start : start + 8]) for start in range(320, 400, 8)]
         print(f"one live look at {ranks} ranks: {1000 * np.median(seconds):.1f} ms of CPU (median of 10)")
 
 
-def _cpu_seconds(function, argument):
+def _look(live, timings):
+    live.add(timings)
+    return live.look()
+
+
+def _cpu_seconds(function, *arguments):
     start = time.process_time()
-    function(argument)
+    function(*arguments)
     return time.process_time() - start
 
 

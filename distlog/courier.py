@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+import time
 from collections import deque
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,13 +16,14 @@ from distlog.profiling.observer import Observer
 from distlog.record import codec
 from distlog.record.entries import RankInfo, Step
 from distlog.record.messages import Failure, Query, Report
-from distlog.transport.link import MAX_MESSAGE_BYTES
 from distlog.transport.store import StoreFinder
 from distlog.transport.threads import Deadline, start_thread
+from distlog.transport.tree import Tree
 from distlog.transport.uplink import Uplink
-from distlog.world import World
+from distlog.world import World, node_count
 
 TICK_SECONDS = 0.5
+MAX_REPORT_BYTES = 32 << 20
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
@@ -36,7 +38,10 @@ class Destination(Protocol):
 
     def post(self, message: bytes) -> bool: ...
 
-    def fetch(self, deadline: Deadline) -> bytes: ...
+    def expect(self, query: int) -> None: ...
+
+    def fetch(self, deadline: Deadline) -> bytes:
+        """The answer to the query that is expected, or nothing."""
 
     def flush(self, deadline: Deadline) -> bool: ...
 
@@ -46,12 +51,13 @@ class Destination(Protocol):
 def open_destination(options: Options, world: World) -> Destination:
     kind = "logger" if options.classic else "run"
     stores = StoreFinder(f"{kind}-{next(_run_numbers[kind])}") if world.size > 1 else None
+    tree = Tree(world.size, node_count())
     if stores and world.rank != 0:
-        return Uplink(world.rank, stores)
+        return Uplink(world.rank, tree, stores)
 
     from distlog.collector.home import Home  # only rank 0 pays for importing the writers
 
-    return Home(options, world.size, stores)
+    return Home(options, tree, stores)
 
 
 class EndedStep(NamedTuple):
@@ -73,6 +79,7 @@ class Courier:
         self._steps: deque[EndedStep] = deque()
         self._lines: deque[tuple[int, str]] = deque()
         self._sent_info: RankInfo | None = None
+        self._nonfinite: set[str] = set()
         self._dropped = 0
         self._sending = threading.RLock()
         self._wake = threading.Event()
@@ -93,7 +100,8 @@ class Courier:
         self._lines.append((step, text))
         if len(self._lines) > 2 * _MAX_LINES:
             self.send()
-        self._wake.set()
+        if self.info.rank == 0:  # other ranks' lines wait there for their like in any case
+            self._wake.set()
 
     def send(
         self,
@@ -112,12 +120,12 @@ class Courier:
                 self._post(report)
                 report = self._report()
             if on_tick or closing:  # reading /proc is no work for a training step
-                report.stays, report.vitals = (
-                    self._observer.stacks.take(),
-                    self._observer.vitals(final=closing),
-                )
+                report.stays = _packed(self._observer.stacks.take())
+                report.vitals = _packed(self._observer.vitals(final=closing))
                 report.samples = self._observer.samples(self.info.rank, self._next_step, final=closing)
             report.query, report.closing, report.failure = query, closing, failure
+            if query is not None:
+                self._destination.expect(query.id)
             self._post(report)
 
     def close(self, patience: float, failure: Failure | None, *, failing: bool) -> None:
@@ -134,18 +142,24 @@ class Courier:
             warn(f"rank {self.info.rank} dropped {self._dropped:,} steps in all")
 
     def _run(self) -> None:
+        last_tick = None
         while not self._stopped:
+            tick = time.time() // TICK_SECONDS
             try:
-                self.send(on_tick=True)
+                self.send(on_tick=tick != last_tick)
             except Exception as error:  # noqa: BLE001 - the heartbeat must outlive any one report
                 self._warn(f"could not pack a report: {error!r}")
             self._say_warning()
-            self._wake.wait(TICK_SECONDS)
+            last_tick = tick
+            # By the wall clock, so that ranks report together: a leader can then add up their steps, and
+            # the time that this thread takes from training falls into one step on all of them.
+            self._wake.wait(TICK_SECONDS - time.time() % TICK_SECONDS)
             self._wake.clear()
 
     def _report(self) -> Report:
         steps: list[Step] = []
         troubles: set[str] = set()
+        nonfinite: list[tuple[int, str, str]] = []
         values = 0
         while self._steps and len(steps) < _MAX_STEPS and values < _MAX_VALUES:
             step, wall_time, meters, lap, gc_seconds = self._steps.popleft()
@@ -158,30 +172,47 @@ class Courier:
                 Step(step, wall_time, [self.info.rank], meters.totals, meters.histograms, times, known)
             )
             troubles |= meters.troubles
+            nonfinite += self._newly_nonfinite(steps[-1])
             values += len(meters.totals) + 100 * len(meters.histograms)
             self._next_step = step + 1
         info = None if self.info == self._sent_info else self.info
         lines = [self._lines.popleft() for _ in range(min(len(self._lines), _MAX_LINES))]
-        return Report(self._next_step, self._observer.status(), info, steps, lines, troubles=sorted(troubles))
+        status = self._observer.status()
+        return Report(
+            self._next_step, status, info, steps, lines, troubles=sorted(troubles), nonfinite=nonfinite
+        )
+
+    def _newly_nonfinite(self, step: Step) -> list[tuple[int, str, str]]:
+        """Once totals are added up over ranks, nobody can tell whose it was."""
+        faults = {
+            name: str(total.value) for name, total in step.totals.items() if not math.isfinite(total.value)
+        }
+        faults |= {
+            name: "partly NaN or infinite" for name, counted in step.histograms.items() if counted.nonfinite
+        }
+        new = [(step.step, name, fault) for name, fault in faults.items() if name not in self._nonfinite]
+        self._nonfinite.update(faults)
+        return new
 
     def _post(self, report: Report) -> None:
         if self._dropped and report.closing:
             report.lines.append((self._next_step, f"distlog: {self._dropped:,} steps were dropped in all"))
         message = codec.encode(report)
-        while len(message) > MAX_MESSAGE_BYTES and (report.steps or report.query):
+        while len(message) > MAX_REPORT_BYTES and (report.steps or report.query):
             if report.steps:
                 report.steps.remove(max(report.steps, key=lambda step: len(codec.encode(step))))
                 self._dropped += 1
             else:
                 report.query = None
             report.troubles.append(
-                f"a step was dropped, as it passes the limit of {MAX_MESSAGE_BYTES >> 20} MiB on a message: "
+                f"a step was dropped, as it passes the limit of {MAX_REPORT_BYTES >> 20} MiB on a message: "
                 "log fewer keys or histograms in one step"
             )
             message = codec.encode(report)
         if self._destination.post(message):
             self._sent_info = report.info or self._sent_info
         elif report.steps or report.lines:
+            self._nonfinite.difference_update(key for _, key, _ in report.nonfinite)
             self._dropped += len(report.steps)
             self._warn("cannot reach rank 0, so its values are being dropped; training goes on")
 
@@ -193,3 +224,7 @@ class Courier:
         if self._warning and not self._warned:
             self._warned = True
             warn(f"rank {self.info.rank} {self._warning}")
+
+
+def _packed(value: object) -> bytes:
+    return codec.encode(value) if value else b""

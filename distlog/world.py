@@ -30,6 +30,11 @@ def find_world() -> World | None:
     return World(rank, size, _number("LOCAL_RANK"))
 
 
+def node_count() -> int | None:
+    """The job's nodes, if the launcher says. Unlike a local size, it is the same on every rank."""
+    return _number("GROUP_WORLD_SIZE") or _number("SLURM_STEP_NUM_NODES")
+
+
 def rank_may_come_later() -> bool:
     """A child of `mp.spawn` learns its rank from `init_process_group`. Slurm's variables are its parent's."""
     return multiprocessing.parent_process() is not None and not _process_group() and _number("RANK") is None

@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parent.parent
+# torch's store looks up every client's name, and a resolver that drops one of a burst would stall it for 5 s.
+os.environ.setdefault("RES_OPTIONS", "timeout:1")
 # Ranks fork from a process that has imported torch, which saves seconds for each of them.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis"])

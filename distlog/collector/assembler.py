@@ -20,8 +20,11 @@ class Pending:
 
     def unrecorded(self) -> list[Step]:
         """The parts that the record lacks, as one. The reader merges the entries of a step."""
-        fresh, self._recorded = self.parts[self._recorded :], len(self.parts)
-        return [merge_steps(fresh)] if fresh else []
+        if self._recorded == len(self.parts):
+            return []
+        self.parts[self._recorded :] = [merge_steps(self.parts[self._recorded :])]
+        self._recorded = len(self.parts)
+        return self.parts[-1:]
 
 
 class Assembler:

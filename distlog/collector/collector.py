@@ -1,15 +1,18 @@
 """Takes in every rank's reports, and puts out entries."""
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from distlog.collector.assembler import Assembler, Pending
+from distlog.collector.intake import Intake
 from distlog.collector.kinds import Kinds
 from distlog.collector.lines import LineMerger
 from distlog.collector.losses import Losses
 from distlog.collector.monitor import Monitor
+from distlog.collector.nonfinite import Nonfinite
 from distlog.collector.outputs import Outputs
 from distlog.collector.progress import ProgressMeter
 from distlog.collector.queries import Queries
@@ -17,67 +20,87 @@ from distlog.collector.roster import Roster
 from distlog.collector.series import Series
 from distlog.collector.summary import Summary
 from distlog.collector.watchdog import Watchdog
-from distlog.collector.witness import Witness
 from distlog.record import codec
-from distlog.record.entries import Entry, Finding, Start, merge_steps
-from distlog.record.messages import Report
+from distlog.record.entries import Entry, Finding, Start, Step, merge_steps
 from distlog.record.text import name_ranks
+from distlog.record.timings import timings_of
+from distlog.transport.bundles import Bundle, Receipt, decode_bundle, decode_report
 from distlog.transport.threads import Deadline
+from distlog.transport.tree import Tree
 
 _MAX_QUIET_SECONDS = 30.0
-_decode = codec.decoder(Report)
+_HOLD_SECONDS = 0.25
+_ACTIVE_SECONDS = 1.5
 
 
 class Collector:
     """Has no thread and never touches the disk. The links call it, and rank 0's own reports are its clock."""
 
     def __init__(
-        self, start: Start, outputs: Outputs, hang_after: float | None, heartbeat: Callable[[Roster], None]
+        self,
+        start: Start,
+        tree: Tree,
+        outputs: Outputs,
+        hang_after: float | None,
+        heartbeat: Callable[[Roster], None],
     ) -> None:
         self._heartbeat = heartbeat
         self._start = start
         self._outputs = outputs
         self._changed = threading.Condition()
-        self._roster = Roster(start.world_size)
+        self._roster = Roster(tree)
+        self._intake = Intake(tree.size)
         self._kinds = Kinds(outputs.complain)
         self._assembler = Assembler()
         self._queries = Queries(self._roster)
         self._lines = LineMerger()
-        self._series = Series(start.every, self._kinds)
+        self._series = Series(start, self._kinds.keys)
         self._progress = ProgressMeter(start)
-        self._monitor = Monitor(self._roster)
-        self._witness = Witness(self._roster)
+        self._monitor = Monitor(tree.size)
+        self._nonfinite = Nonfinite()
         self._summary = Summary()
         self._watchdog = Watchdog(self._roster, start, hang_after)
         self._losses = Losses(self._roster, start.start_step, hang_after)
         self._entries: list[Entry] = [start]
         self._shown_below = start.start_step
+        self._started = self._active = self._urgent = False
 
     @property
     def training_began(self) -> bool:
         return self._roster.training_began
 
-    def serve(self, rank: int, message: bytes, hold: float) -> bytes:
-        """Take a report, if there is one, and return the answer to that rank's query, if there is one."""
+    def post(self, message: bytes) -> None:
+        """Take one of rank 0's own reports."""
+        with self._changed, self._surviving(0):
+            self._receive(0, message)
+            self._advance()
+            self._changed.notify_all()
+
+    def answer(self, query: int, deadline: Deadline) -> bytes:
+        """The answer to rank 0's own query, or nothing."""
         with self._changed:
-            if message:
-                try:
-                    self._receive(rank, _decode(message), len(message))
-                except Exception as error:  # noqa: BLE001 - one bad report must end neither link nor training
-                    self._outputs.complain(
-                        f"a report from rank {rank} was dropped: {error}", f"report of {rank}"
-                    )
-                self._changed.notify_all()
-            self._changed.wait_for(lambda: rank in self._queries.answers, hold)
-            answer = self._queries.answers.pop(rank, None) if hold else None
-        return codec.encode(answer) if answer else b""
+            answers = self._changed.wait_for(lambda: self._queries.answers({0: query}), deadline.left)
+        return answers[0][0] if answers else b""
+
+    def serve(self, rank: int, message: bytes) -> bytes:
+        """Take a bundle from a link, and return its receipt."""
+        receipt = Receipt()
+        with self._changed, self._surviving(rank):
+            bundle, refused = self._intake.sort_out(decode_bundle(message))
+            self._unpack(bundle, len(message))
+            # A rank that is still training must not wait for its receipt.
+            if (
+                bundle.asking
+                and not refused
+                and all(parcel.rank in bundle.asking for parcel in bundle.parcels)
+            ):
+                self._changed.wait_for(lambda: self._queries.answers(bundle.asking), _HOLD_SECONDS)
+            receipt = Receipt(refused, self._queries.answers(bundle.asking), self._active)
+        return codec.encode(receipt)
 
     def disconnected(self, rank: int) -> None:
         with self._changed:
-            if lost := list(self._losses.disconnected(rank)):
-                self._put(lost)  # first, since the launcher is about to end this rank too
-                self._advance()
-                self._changed.notify_all()
+            self._unpack(Bundle(gone=[rank]), 0)
 
     def flush(self, grace: Deadline) -> None:
         """Put out rank 0's finished steps, whole if the other ranks finish them within `grace`."""
@@ -117,19 +140,47 @@ class Collector:
 
     def _time_for_a_step(self) -> float:
         """A rank that has steps left may show nothing between two of them. One that waits has none."""
-        halts = [self._roster.members[rank].status.halt for rank in self._roster.running]
+        halts = (member.status.halt for member in self._roster.members.values() if member.fate is None)
         if all(halt and halt.waiting for halt in halts):
             return 0
         return min(2 * self._watchdog.usual_step, _MAX_QUIET_SECONDS)
 
-    def _receive(self, rank: int, report: Report, size: int) -> None:
+    @contextlib.contextmanager
+    def _surviving(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - one bad report must end neither link nor training
+            self._outputs.complain(f"a report from rank {rank} was dropped: {error}", f"report of {rank}")
+
+    def _unpack(self, bundle: Bundle, size: int) -> None:
+        for parcel in bundle.parcels:
+            for report in parcel.reports:
+                size -= len(report)
+                with self._surviving(parcel.rank):
+                    self._receive(parcel.rank, report)
+        self._add_steps(bundle.steps, size)
+        if lost := [entry for rank in bundle.gone for entry in self._losses.disconnected(rank)]:
+            self._put(lost)  # first, since the launcher is about to end this rank too
+        if lost or self._urgent:
+            self._advance()
+        self._changed.notify_all()
+
+    def _add_steps(self, steps: list[Step], size: int) -> None:
+        for step in steps:
+            self._roster.begin()
+            self._kinds.separate(step.ranks[0], step.totals)
+            if step.histograms:
+                self._kinds.separate(step.ranks[0], step.histograms)
+            self._assembler.add(step, size // len(steps))
+
+    def _receive(self, rank: int, message: bytes) -> None:
+        report = decode_report(message)
         report.check(rank)
         self._roster.note(rank, report)
-        self._witness.note(rank, report)
-        for step in report.steps:
-            self._kinds.separate(rank, step.totals)
-            self._kinds.separate(rank, step.histograms)
-            self._assembler.add(step, size // len(report.steps))
+        self._monitor.witness.note(rank, report)
+        self._add_steps(report.steps, len(message))
+        for fault in report.nonfinite:
+            self._nonfinite.add(rank, *fault)
         for step_number, text in report.lines:
             self._lines.add(rank, step_number, text)
         for sample in report.samples:
@@ -140,10 +191,9 @@ class Collector:
         if report.query is not None:
             self._kinds.separate(rank, report.query.totals)
             self._queries.add(rank, report.query)
-        if report.failure is not None:
-            self._entries += self._losses.raised(rank, report.failure)
-        if rank == 0 or report.failure is not None:
-            self._advance()
+        if report.failure is not None and (said := list(self._losses.raised(rank, report.failure))):
+            self._entries += said
+            self._urgent = True
 
     def _advance(self, *, final: bool = False) -> None:
         roster = self._roster
@@ -153,20 +203,23 @@ class Collector:
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
         self._entries += self._lines.due(everything=final)
-        for pending in self._assembler.release(
-            math.inf if final else self._complete_below(), roster.ended_below
-        ):
-            self._put_out(pending)
+        self._put_out(
+            self._assembler.release(math.inf if final else self._complete_below(), roster.ended_below)
+        )
+        self._entries += self._nonfinite.due(self._assembler.released)
         if final:
             self._entries += self._series.finish()
         self._entries += self._progress.due(final=final)
         try:
-            self._entries += map(self._witness.explain, self._monitor.slow_ranks(final=final))
+            self._entries += self._monitor.slow_ranks(final=final)
         except Exception as error:  # noqa: BLE001 - a verdict must cost neither the points nor `close`
             self._outputs.complain(f"the diagnosis failed: {error!r}", "diagnosis")
         if not final:
             self._entries += [*self._losses.check(), *self._watchdog.check()]
             self._heartbeat(roster)
+        self._entries += self._losses.crowd.due()
+        self._active = roster.now() - roster.last_progress < max(_ACTIVE_SECONDS, self._time_for_a_step())
+        self._urgent = False
         entries, self._entries = self._entries, []
         self._put(entries)
 
@@ -174,20 +227,31 @@ class Collector:
         self._summary.note(entry for entry in entries if isinstance(entry, Finding))
         self._outputs.put(entries)
 
-    def _put_out(self, pending: Pending) -> None:
-        unrecorded = pending.unrecorded()
-        is_whole = unrecorded and len(unrecorded[0].ranks) == len(pending.parts)
-        step = unrecorded[0] if is_whole else merge_steps(pending.parts)
-        self._entries += [*unrecorded, *self._monitor.nonfinite(pending.parts)]
-        if step.step >= self._shown_below:
-            self._shown_below = step.step + 1
-            self._entries += self._series.add(step)
-            for reader in (self._progress, self._monitor, self._witness, self._watchdog, self._summary):
-                reader.add(step)
-        else:
-            self._entries += self._series.add_late(step)
-            self._outputs.complain(
-                f"step {step.step} came too late from {name_ranks(step.ranks)} for TensorBoard, whose points "
-                "then cover fewer ranks; distlog.read merges them all",
-                "late",
-            )
+    def _put_out(self, released: list[Pending]) -> None:
+        steps = []
+        for pending in released:
+            self._entries += pending.unrecorded()
+            step = merge_steps(pending.parts)
+            if step.step >= self._shown_below:
+                self._shown_below = step.step + 1
+                steps.append(step)
+            else:
+                self._entries += self._series.add_late(step)
+                self._outputs.complain(
+                    f"step {step.step} came too late from {name_ranks(step.ranks)} for TensorBoard, whose "
+                    "points then cover fewer ranks; distlog.read merges them all",
+                    "late",
+                )
+        if steps:
+            self._show(steps)
+
+    def _show(self, steps: list[Step]) -> None:
+        timings = timings_of(steps, self._roster.info)
+        self._entries += self._series.add(steps, timings)
+        if timings.steps and not self._started:
+            # The first step also holds whatever the script did between `init` and its loop.
+            timings, self._started = timings[1:], True
+        self._progress.add(steps, timings)
+        if timings.steps:
+            for reader in (self._monitor, self._watchdog, self._summary):
+                reader.add(timings)

@@ -20,6 +20,7 @@ from distlog.sinks.text import TextSink, log_lines, meta_lines
 from distlog.transport.hub import Hub
 from distlog.transport.store import StoreFinder
 from distlog.transport.threads import Deadline
+from distlog.transport.tree import Tree
 
 # Ranks that train together report a step within this time of each other.
 _FLUSH_GRACE_SECONDS = 1.5
@@ -28,8 +29,8 @@ _FLUSH_GRACE_SECONDS = 1.5
 class Home:
     """To rank 0's courier it looks like any other rank's `Uplink`."""
 
-    def __init__(self, options: Options, world_size: int, stores: StoreFinder | None) -> None:
-        start = _start(options, world_size)  # slow, so it comes before the folder is claimed
+    def __init__(self, options: Options, tree: Tree, stores: StoreFinder | None) -> None:
+        start = _start(options, tree.size)  # slow, so it comes before the folder is claimed
         try:
             record_file = folder.claim(options.dir, resume=options.start_step is not None)
             self.dir = record_file.parent.parent
@@ -54,16 +55,20 @@ class Home:
         for sink in options.sinks:
             self.outputs.add(f"the sink {type(sink).__name__}", sink)
         self._next_heartbeat = Deadline(0)
+        self._query = 0
         self._standings: list[Standing] = []
-        self._collector = Collector(start, self.outputs, options.hang_after, self._heartbeat)
-        self._hub = Hub(world_size, stores, os.fsencode(self.dir), self._collector) if stores else None
+        self._collector = Collector(start, tree, self.outputs, options.hang_after, self._heartbeat)
+        self._hub = Hub(0, tree, stores, lambda: os.fsencode(self.dir), self._collector) if stores else None
 
     def post(self, message: bytes) -> bool:
-        self._collector.serve(0, message, hold=0)
+        self._collector.post(message)
         return True
 
+    def expect(self, query: int) -> None:
+        self._query = query
+
     def fetch(self, deadline: Deadline) -> bytes:
-        return self._collector.serve(0, b"", hold=deadline.left)
+        return self._collector.answer(self._query, deadline)
 
     def flush(self, deadline: Deadline) -> bool:
         self._collector.flush(Deadline(min(_FLUSH_GRACE_SECONDS, deadline.left / 2)))

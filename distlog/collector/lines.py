@@ -27,7 +27,8 @@ class LineMerger:
         if key not in self._shown:
             # Rank 0's lines keep rank 0's order.
             since, _, ranks = (self._held.pop if rank == 0 else self._held.get)(key, (time.time(), text, []))
-            self._held[key] = since, text, [*ranks, rank]
+            ranks.append(rank)
+            self._held[key] = since, text, ranks
 
     def due(self, *, everything: bool) -> list[Line]:
         """Rank 0's lines at once and unmarked; the others' after a moment, marked with their ranks."""

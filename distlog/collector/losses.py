@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from distlog.collector.crowd import Crowd
 from distlog.collector.redaction import redact
 from distlog.collector.roster import Member, Roster
 from distlog.record.entries import Entry, Finding, Line
@@ -12,6 +13,7 @@ from distlog.record.text import duration, name_ranks, one_line
 
 # Silence may only mean a call that holds the GIL, as loading data or a GPU's libraries can.
 _SILENT_SECONDS, _SILENT_AT_START_SECONDS, _LEAST_SILENT_SECONDS = 15.0, 120.0, 3.0
+_WHAT = {"raised": "exited", "died": "ended without closing", "silent": "fell silent"}
 
 
 class Losses:
@@ -21,6 +23,7 @@ class Losses:
         self._hang_after = hang_after
         self._silent: set[int] = set()
         self._excused: list[Finding] = []
+        self.crowd = Crowd()
 
     def raised(self, rank: int, failure: Failure) -> Iterator[Entry]:
         member = self._roster.members[rank]
@@ -28,13 +31,17 @@ class Losses:
         what = f"{when} ({failure.place}): {redact(failure.summary)}"
         if failure.from_a_peer:
             member.fate = "followed"
-            yield _line(f"rank {rank} lost a peer {what}")
+            yield from self.crowd.add(rank, "lost a peer", _line(f"rank {rank} lost a peer {what}"))
         else:
             member.fate = "raised"
             evidence = {"cause": "raised", "traceback": [redact(line) for line in failure.traceback]}
             finding = self._finding(rank, f"raised {what}", evidence, failure.phase)
             # A script's own handler for the launcher's SIGTERM often calls sys.exit.
-            yield self._unless_excused(finding) if failure.summary.startswith("SystemExit") else finding
+            if failure.summary.startswith("SystemExit"):
+                yield from self._unless_excused(finding)
+            else:
+                kind = failure.summary.partition(":")[0]
+                yield from self.crowd.add(rank, one_line(f"raised {kind} at {failure.place}"), finding)
             self._roster.blame((rank,))
 
     def disconnected(self, rank: int) -> Iterator[Entry]:
@@ -44,46 +51,63 @@ class Losses:
             return
         if self._roster.just_woke:
             member.fate = "closed"
-            yield _line(f"rank {rank} closed or died while rank 0 was unresponsive")
+            what = "closed or died while rank 0 was unresponsive"
+            yield from self.crowd.add(rank, what, _line(f"rank {rank} {what}"))
             return
         member.fate = "died"
         text = (
             f"ended without closing, last seen {_whereabouts(member)}. "
             "Look for a signal, the out-of-memory killer or a native crash."
         )
-        yield self._unless_excused(self._finding(rank, text, {"cause": "died"}, member.status.phase))
+        yield from self._unless_excused(self._finding(rank, text, {"cause": "died"}, member.status.phase))
         self._roster.blame((rank,))
 
-    def check(self) -> Iterator[Finding]:
+    def check(self) -> Iterator[Entry]:
         roster = self._roster
         now = roster.now()
         if not roster.culprits:  # the job has gone on, so no launcher was ending it
             excused, self._excused = self._excused, []
-            yield from excused
+            yield from (entry for finding in excused for entry in self._lost(finding))
         for rank, member in roster.members.items():
             silent = now - member.heard
-            if member.fate is None and silent > self._limit(member) and rank not in self._silent:
+            if silent < _LEAST_SILENT_SECONDS:
+                if rank in self._silent:
+                    self._silent.remove(rank)
+                    back = Finding(
+                        "recovered",
+                        (),
+                        None,
+                        member.status.step,
+                        0.0,
+                        f"rank {rank} is back.",
+                        {"rank": rank},
+                    )
+                    yield from self.crowd.add(rank, "came back", back)
+            elif not (member.fate or rank in self._silent) and roster.silence(rank, now) > self._limit(
+                member
+            ):
                 self._silent.add(rank)
                 roster.blame((rank,))
                 text = (
                     f"has been silent for {duration(silent)}, last seen {_whereabouts(member)}. It is "
                     "frozen, cut off from the network, or in a call that holds the GIL."
                 )
-                yield self._finding(rank, text, {"cause": "silent"}, member.status.phase)
-            elif silent < _LEAST_SILENT_SECONDS and rank in self._silent:
-                self._silent.remove(rank)
-                yield Finding(
-                    "recovered", (), None, member.status.step, 0.0, f"rank {rank} is back.", {"rank": rank}
-                )
+                yield from self._lost(self._finding(rank, text, {"cause": "silent"}, member.status.phase))
 
-    def _unless_excused(self, finding: Finding) -> Entry:
+    def _lost(self, finding: Finding) -> Iterator[Entry]:
+        return self.crowd.add(finding.ranks[0], _WHAT[finding.evidence["cause"]], finding)
+
+    def _unless_excused(self, finding: Finding) -> Iterator[Entry]:
         """After one rank's failure, launchers and timeouts end the others."""
         (rank,), culprits = finding.ranks, self._roster.culprits
         if not culprits or rank in culprits:
-            return finding
+            return self._lost(finding)
         self._roster.members[rank].fate = "followed"
         self._excused.append(finding)
-        return _line(f"rank {rank} ended at step {finding.step}, after the failure of {name_ranks(culprits)}")
+        after = f"after the failure of {name_ranks(culprits)}"
+        return self.crowd.add(
+            rank, f"ended {after}", _line(f"rank {rank} ended at step {finding.step}, {after}")
+        )
 
     def _limit(self, member: Member) -> float:
         limit = _SILENT_SECONDS if member.next_step > self._first_step else _SILENT_AT_START_SECONDS

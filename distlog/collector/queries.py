@@ -1,6 +1,10 @@
 """Answers `run.all_reduce`."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+
 from distlog.collector.roster import Roster
+from distlog.record import codec
 from distlog.record.messages import Answer, Query
 from distlog.record.values import merge_by_name
 from distlog.transport.threads import Deadline
@@ -10,18 +14,26 @@ class Queries:
     """Calls meet by step, so a rank that skips one cannot shift the later ones."""
 
     def __init__(self, roster: Roster) -> None:
-        self.answers: dict[int, Answer] = {}
+        # Kept until the rank asks again, since a reply can be lost with a leader.
+        self._answers: dict[int, tuple[int, bytes]] = {}
         self._roster = roster
         self._meetings: dict[int, tuple[Deadline, dict[int, Query]]] = {}
 
     def add(self, rank: int, query: Query) -> None:
-        self.answers.pop(rank, None)
         deadline, queries = self._meetings.setdefault(query.step, (Deadline(query.timeout), {}))
         queries[rank] = query
         if query.timeout < deadline.left:
             self._meetings[query.step] = Deadline(query.timeout), queries
         if len(queries) == self._roster.world_size:
             self.settle()
+
+    def answers(self, asking: Mapping[int, int]) -> list[tuple[bytes, list[int]]]:
+        """Those that are ready for these ranks' queries, each with the ranks that it is for."""
+        ranks = defaultdict(list)
+        for rank, id in asking.items():
+            if rank in self._answers and self._answers[rank][0] == id:
+                ranks[self._answers[rank][1]].append(rank)
+        return list(ranks.items())
 
     def settle(self) -> None:
         """Give all the ranks of a meeting the same answer, once they have come or cannot come any more."""
@@ -31,5 +43,6 @@ class Queries:
                 continue
             totals = {} if missing else merge_by_name(queries[rank].totals for rank in sorted(queries))
             values = {name: total.result for name, total in totals.items()}
-            self.answers.update({rank: Answer(query.id, values, missing) for rank, query in queries.items()})
+            by_id = {id: codec.encode(Answer(id, values, missing)) for id in {q.id for q in queries.values()}}
+            self._answers.update({rank: (query.id, by_id[query.id]) for rank, query in queries.items()})
             del self._meetings[step]

@@ -3,58 +3,79 @@
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from distlog.record.entries import RankInfo, Standing
 from distlog.record.messages import Report, Status
 from distlog.transport.threads import Deadline
-from distlog.transport.uplink import JOIN_SECONDS
+from distlog.transport.tree import Tree
+from distlog.transport.uplink import JOIN_SECONDS, LEADER_SECONDS
 
 # Rank 0 looks far more often than this. A longer gap means that it was stopped itself.
 _BLACKOUT_SECONDS = 2.5
 # Steps that are reported this soon after a failure may have ended before it.
 _AFTERMATH_SECONDS = 2.0
+# Time for a rank to give up on its leader and reach rank 0 itself.
+_DETOUR_SECONDS = LEADER_SECONDS + 3
+# A long phase is no news.
+_STILL_SECONDS = 4.0
 
 
 # How a rank left. It "followed" if it ended because another rank had failed.
 Fate = Literal["closed", "raised", "died", "followed"]
 
 
-@dataclass
+@dataclass(slots=True)
 class Member:
     next_step: int
     status: Status
     heard: float
     fate: Fate | None = None
-    wall_time: float = field(default_factory=time.time)
+    moved: float = 0.0
 
 
 class Roster:
-    def __init__(self, world_size: int) -> None:
-        self.world_size = world_size
+    def __init__(self, tree: Tree) -> None:
+        self.world_size = tree.size
+        self._tree = tree
         self.members: dict[int, Member] = {}
         self.info: dict[int, RankInfo] = {}
         self.last_progress = self._looked = time.monotonic()
         self.culprits: tuple[int, ...] = ()  # the first to be blamed, until the job goes on
         self._woke = self._blamed_at = -math.inf
         self._join_deadline: Deadline | None = None
+        self._to_wall_time = time.time() - time.monotonic()
         self._unlisted: list[RankInfo] = []
 
     def note(self, rank: int, report: Report) -> None:
-        now, known = self.now(), self.members.get(rank)
-        if known is None or report.status.progress != known.status.progress:
-            self.last_progress = now
-        if known and report.status.step > known.status.step and now > self._blamed_at + _AFTERMATH_SECONDS:
+        now, status, member = self.now(), report.status, self.members.get(rank)
+        if member is None or status.progress != member.status.progress:
+            member = member or self.members.setdefault(rank, Member(report.next_step, status, now))
+            self.last_progress = member.moved = now
+        if self.culprits and status.step > member.status.step and now > self._blamed_at + _AFTERMATH_SECONDS:
             self.culprits = ()
-        fate = "closed" if report.closing else known.fate if known else None
-        self.members[rank] = Member(report.next_step, report.status, now, fate)
+        member.next_step, member.status, member.heard = report.next_step, status, now
+        if report.closing:
+            member.fate = "closed"
         if report.info is not None:
             self.info[rank] = report.info
             self._unlisted.append(report.info)
-        # Until then the missing ranks may well be loading, with the others waiting in init_process_group.
-        if self._join_deadline is None and (report.steps or report.query or report.closing):
-            self._join_deadline = Deadline(JOIN_SECONDS)
+        if report.steps or report.query or report.closing:
+            self.begin()
+
+    def begin(self) -> None:
+        """Until training begins, missing ranks may be loading, with the others in init_process_group."""
+        self._join_deadline = self._join_deadline or Deadline(JOIN_SECONDS)
+
+    def silence(self, rank: int, now: float) -> float:
+        """Seconds since the rank was heard, less the time that it may need to get round a lost leader."""
+        silent = now - self.members[rank].heard
+        cut_off = silent >= _BLACKOUT_SECONDS and any(
+            leader is None or leader.fate or now - leader.heard >= _BLACKOUT_SECONDS / 2
+            for leader in map(self.members.get, self._tree.leaders(rank))
+        )
+        return silent - _DETOUR_SECONDS * cut_off
 
     def now(self) -> float:
         """The time. What passed while rank 0 was stopped, or held the GIL, counts against nobody."""
@@ -123,8 +144,10 @@ class Roster:
             status, halt = member.status, member.status.halt
             where = status.step, status.phase, halt.place if halt else ""
             if member.fate or now - member.heard > _BLACKOUT_SECONDS:
-                groups[(member.fate or "silent", *where, round(member.wall_time, 0))].append(rank)
-            elif halt:
+                groups[(member.fate or "silent", *where, round(member.heard + self._to_wall_time, 0))].append(
+                    rank
+                )
+            elif halt and now - member.moved > _STILL_SECONDS:
                 waits = halt.waiting or status.phase == "wait"
                 groups[("waiting" if waits else "halted", *where)].append(rank)
         standings = [Standing(sorted(ranks), *alike) for alike, ranks in groups.items()]

@@ -1,47 +1,52 @@
 """Turns finished steps into the curves that sinks draw."""
 
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView, Mapping
+from typing import TypeVar
 
-from distlog.record.entries import Histograms, Sample, Scalars, Step
+from distlog.collector.phase_curves import PhaseCurves, Points
+from distlog.record.entries import Histograms, Sample, Scalars, Start, Step
 from distlog.record.points import Window
+from distlog.record.timings import Timings
 from distlog.record.values import Number
+
+Value = TypeVar("Value")
 
 
 class Series:
     """Never lets a key's step go back: TensorBoard would erase every point after it."""
 
-    def __init__(self, every: int, user_keys: Container[str]) -> None:
-        self._every = every
+    def __init__(self, start: Start, user_keys: KeysView[str]) -> None:
+        self._every = start.every
         self._user_keys = user_keys
         self._latest: dict[str, int] = {}
         self._samples: dict[int, Sample] = {}
-        self._steps: list[Step] = []
+        self._window = Window()
+        self._last_step = 0
+        self._phases = PhaseCurves(start.every, start.world_size)
+        self._wall_times: dict[int, float] = {}
 
-    def add(self, step: Step) -> Iterator[Scalars | Histograms]:
-        if self._steps and self._steps[-1].step // self._every != step.step // self._every:
-            yield from self.finish()
-        self._steps.append(step)
-        yield from self._histograms(step)
-        if (step.step + 1) % self._every == 0:
-            yield from self.finish()
+    def add(self, steps: list[Step], timings: Timings) -> Iterator[Scalars | Histograms]:
+        for step in steps:
+            if step.step // self._every != self._last_step // self._every:
+                yield from self._end_window()
+            self._last_step = step.step
+            yield from self.add_late(step)
+            if self._every > 1:
+                self._window.add(step.step, step.wall_time, step.totals)
+                if (step.step + 1) % self._every == 0:
+                    yield from self._end_window()
+        if timings.steps:
+            self._wall_times |= {step.step: step.wall_time for step in steps}
+            yield from self._times(self._phases.add(timings))
+            self._wall_times = {timings.steps[-1]: self._wall_times[timings.steps[-1]]}
 
     def add_late(self, step: Step) -> Iterator[Scalars | Histograms]:
         """Of a step that was already drawn, only the keys that nobody has logged since can still be."""
-        yield from self._histograms(step)
+        if histograms := self._rising(step.step, step.histograms):
+            yield Histograms(step.step, step.wall_time, histograms)
         if self._every == 1:
-            yield from self._rising(step.step, step.wall_time, {k: v.result for k, v in step.totals.items()})
-
-    def finish(self) -> Iterator[Scalars]:
-        """End the current window."""
-        steps, self._steps, window = self._steps, [], Window()
-        for step in steps:
-            window.add(step.step, step.wall_time, step.totals)
-        for point in window.points():
-            yield from self._rising(point.step, point.wall_time, point.values)
-        if timed := [step for step in steps if step.times]:
-            yield from self._spread(timed[-1].step, timed[-1].wall_time, "time_ms", _mean_times(timed))
+            yield from self._scalars(step.step, step.wall_time, {k: v.result for k, v in step.totals.items()})
 
     def add_sample(self, sample: Sample) -> Iterator[Scalars]:
         """Rank 0's samples set the pace, and each comes with the latest of the others."""
@@ -49,43 +54,36 @@ class Series:
         if sample.rank == 0:
             every = [other.values for other in self._samples.values()]
             by_name = {name: [values[name] for values in every if name in values] for name in sample.values}
-            yield from self._spread(sample.step, sample.wall_time, "system", by_name)
+            spreads = {
+                f"system/{name}/{label}": summarize(over_ranks)
+                for name, over_ranks in by_name.items()
+                for label, summarize in (("min", min), ("median", statistics.median), ("max", max))
+            }
+            yield from self._scalars(sample.step, sample.wall_time, self._not_the_users(spreads))
 
-    def _spread(
-        self, step: int, wall: float, group: str, by_name: dict[str, list[float]]
-    ) -> Iterator[Scalars]:
-        values: dict[str, Number] = {
-            tag: summarize(over_ranks)
-            for name, over_ranks in by_name.items()
-            for label, summarize in (("min", min), ("median", statistics.median), ("max", max))
-            if (tag := f"{group}/{name}/{label}") not in self._user_keys
-        }
-        return self._rising(step, wall, values)
+    def finish(self) -> Iterator[Scalars]:
+        yield from self._end_window()
+        yield from self._times(self._phases.finish())
 
-    def _rising(self, step: int, wall_time: float, values: dict[str, Number]) -> Iterator[Scalars]:
-        if names := self._claim(step, values):
-            yield Scalars(step, wall_time, {name: values[name] for name in names})
+    def _end_window(self) -> Iterator[Scalars]:
+        if self._every > 1:
+            window, self._window = self._window, Window()
+            for point in window.points():
+                yield from self._scalars(point.step, point.wall_time, point.values)
 
-    def _histograms(self, step: Step) -> Iterator[Histograms]:
-        if names := self._claim(step.step, step.histograms):
-            yield Histograms(step.step, step.wall_time, {name: step.histograms[name] for name in names})
+    def _times(self, curves: Iterable[Points]) -> list[Scalars]:
+        return [Scalars(step, self._wall_times[step], self._not_the_users(values)) for step, values in curves]
 
-    def _claim(self, step: int, names: Iterable[str]) -> list[str]:
-        fresh = [name for name in names if self._latest.get(name, -1) < step]
-        self._latest.update(dict.fromkeys(fresh, step))
+    def _not_the_users(self, values: dict[str, Number]) -> dict[str, Number]:
+        if self._user_keys.isdisjoint(values):
+            return values
+        return {tag: value for tag, value in values.items() if tag not in self._user_keys}
+
+    def _scalars(self, step: int, wall_time: float, values: Mapping[str, Number]) -> list[Scalars]:
+        return [Scalars(step, wall_time, rising)] if (rising := self._rising(step, values)) else []
+
+    def _rising(self, step: int, values: Mapping[str, Value]) -> dict[str, Value]:
+        latest = self._latest
+        fresh = {name: value for name, value in values.items() if latest.get(name, -1) < step}
+        latest.update(dict.fromkeys(fresh, step))
         return fresh
-
-
-def _mean_times(steps: list[Step]) -> dict[str, list[float]]:
-    """Each rank's milliseconds a step, in all and by phase."""
-    counts: Counter[int] = Counter()
-    sums: defaultdict[str, Counter[int]] = defaultdict(Counter)
-    for step in steps:
-        for rank, times in zip(step.ranks, zip(*step.times.values(), strict=True), strict=True):
-            if wall := sum(times):
-                counts[rank] += 1
-                for phase, time in (*zip(step.times, times, strict=True), ("step", wall)):
-                    sums[phase][rank] += time
-    return {
-        phase: [total[rank] / count / 1e3 for rank, count in counts.items()] for phase, total in sums.items()
-    }

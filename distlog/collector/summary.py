@@ -5,22 +5,22 @@ from collections.abc import Iterable
 
 from distlog.collector.progress import PhaseMeans
 from distlog.diagnosis.suspects import SHORTEST_WINDOW
-from distlog.record.entries import Finding, Line, Step
+from distlog.record.entries import Finding, Line
 from distlog.record.text import duration, name_ranks
+from distlog.record.timings import Timings
 
 _MAX_FINDINGS = 5
 
 
 class Summary:
     def __init__(self) -> None:
-        self._steps = -1  # the first holds the start-up
+        self._steps = 0  # after the first
         self._phases = PhaseMeans()
         self._findings: dict[object, Finding] = {}
 
-    def add(self, step: Step) -> None:
-        self._steps += bool(step.times)
-        if self._steps > 0:
-            self._phases.add(step)
+    def add(self, timings: Timings) -> None:
+        self._steps += len(timings.steps)
+        self._phases.add(timings)
 
     def note(self, findings: Iterable[Finding]) -> None:
         self._findings |= {

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from distlog.collector.roster import Roster
 from distlog.diagnosis.hang import explain_hang
-from distlog.record.entries import Finding, Start, Step
+from distlog.diagnosis.stats import slowest
+from distlog.record.entries import Finding, Start
 from distlog.record.messages import Status
 from distlog.record.text import duration, name_ranks
+from distlog.record.timings import Timings
 
 _LEAST_SECONDS = 60.0
 _LONGEST_STEPS = 3
@@ -37,21 +39,20 @@ class Watchdog:
     def usual_step(self) -> float:
         return statistics.median_low(self._latest or [0.0])
 
-    def add(self, step: Step) -> None:
-        if step.step % 100 == 0:
-            self._longest.append(0.0)
-        if step.times and self._steps_done > self._start.start_step:  # the first holds the start-up
-            seconds = max(map(sum, zip(*step.times.values(), strict=True))) / 1e6
+    def add(self, timings: Timings) -> None:
+        for step, seconds in zip(timings.steps, slowest(timings.wall).tolist(), strict=True):
+            if step % 100 == 0:
+                self._longest.append(0.0)
             self._longest[-1] = max(self._longest[-1], seconds)
             self._latest.append(seconds)
-        self._steps_done = step.step + 1
+            self._steps_done = step + 1
 
     def check(self) -> Iterator[Finding]:
         roster = self._roster
         now = roster.now()
         if self._hang is not None:
             yield from self._recovery(self._hang, now)
-        elif (still := now - roster.last_progress) >= max(self._limit(), _STACK_SECONDS):
+        elif (still := now - roster.last_progress) >= _STACK_SECONDS and still >= self._limit():
             yield from self._explain(still, now)
 
     def _explain(self, still: float, now: float) -> Iterator[Finding]:
@@ -64,6 +65,8 @@ class Watchdog:
             status = member.status
             if member.fate is None and now - member.heard < _STACK_SECONDS:
                 present[rank] = status
+            elif member.fate is None and roster.silence(rank, now) < _STACK_SECONDS:
+                return  # it may yet get round its leader
             elif member.fate is None:
                 lost[rank] = f"fell silent in {status.phase} at step {status.step}"
             elif member.fate != "followed":

@@ -34,7 +34,7 @@ def explain(
         return finding
     reasons = list(_garbage(finding, since))
     if finding.kind == "straggler":
-        peers = _peers(finding, timings)
+        peers = peers_of(finding, timings)
         # A collection strikes at whatever line allocates, which is not to blame for it.
         reasons = reasons or list(_line(finding, since, stays, peers))
         reasons += _tokens(finding, since, peers)
@@ -50,13 +50,12 @@ def explain(
     )
 
 
-def _peers(finding: Finding, timings: Timings) -> list[int]:
+def peers_of(finding: Finding, timings: Timings) -> list[int]:
     def stage(rank: int) -> str | None:
         return timings.info[rank].stage if rank in timings.info else None
 
-    return [
-        rank for rank in timings.ranks if rank not in finding.ranks and stage(rank) == stage(finding.ranks[0])
-    ]
+    named, theirs = set(finding.ranks), stage(finding.ranks[0])
+    return [rank for rank in timings.ranks if rank not in named and stage(rank) == theirs]
 
 
 def _columns(timings: Timings, ranks: Sequence[int]) -> np.ndarray:

@@ -36,7 +36,7 @@ def explain_hang(
 
     clauses = [f"{name_ranks(ranks)} {fate}" for fate, ranks in _grouped(missing).items()]
     clauses += _places(stuck or ([] if missing else list(present)), present, halts)
-    if (stuck or missing) and (waiting := [rank for rank in present if rank not in stuck]):
+    if (stuck or missing) and (waiting := present.keys() - stuck):
         verb, whom = (
             "waits" if len(waiting) == 1 else "wait",
             "it" if len(stuck) + len(missing) == 1 else "them",
@@ -44,12 +44,13 @@ def explain_hang(
         clauses.append(f"{name_ranks(waiting)} {verb} for {whom}")
     story = "; ".join(clauses)
     message = f"no step has finished for {duration(seconds)}. {story[0].upper()}{story[1:]}.{advice}"
+    blamed = set(stuck)
     stacks = _grouped({rank: tuple(halt.stack) for rank, halt in halts.items() if halt.stack})
     evidence: dict[str, Any] = {
         "seconds": seconds,
         "stacks": [
             {"ranks": ranks, "frames": list(frames)}
-            for frames, ranks in sorted(stacks.items(), key=lambda item: item[1][0] not in stuck)
+            for frames, ranks in sorted(stacks.items(), key=lambda item: item[1][0] not in blamed)
         ],
     }
     step = min(present[rank].step for rank in stuck or present)

@@ -1,5 +1,8 @@
 """The diagnosis of a running job, which keeps only its latest steps."""
 
+from collections import deque
+from collections.abc import Sequence
+
 import numpy as np
 
 from distlog.diagnosis.examiner import STEPS_IN_VIEW, Examiner
@@ -11,28 +14,43 @@ from distlog.record.timings import Timings
 class LiveDiagnosis:
     def __init__(self) -> None:
         self._examiner = Examiner()
-        self._recent: Timings | None = None
+        self._parts: deque[Timings] = deque()
+        self._steps = 0
 
-    def add(self, timings: Timings) -> list[Finding]:
-        """Take the next steps, and return what has changed."""
-        if not timings.steps:
-            return []
-        self._recent = (timings if self._recent is None else _joined(self._recent, timings))[-STEPS_IN_VIEW:]
-        views = views_of(self._recent)
+    def add(self, timings: Timings) -> None:
+        if timings.steps:
+            self._parts.append(timings)
+            self._steps += len(timings.steps)
+            while self._steps - len(self._parts[0].steps) >= STEPS_IN_VIEW:
+                self._steps -= len(self._parts.popleft().steps)
+
+    @property
+    def recent(self) -> Timings:
+        """The steps in view."""
+        if len(self._parts) > 1 or self._steps > STEPS_IN_VIEW:
+            self._parts = deque([_joined(self._parts)[-STEPS_IN_VIEW:]])
+            self._steps = len(self._parts[0].steps)
+        return self._parts[0]
+
+    def look(self) -> list[Finding]:
+        """What has changed since the last look."""
+        views = views_of(self.recent)
         return self._examiner.explain(views, self._examiner.look(views))
 
 
-def _joined(old: Timings, new: Timings) -> Timings:
+def _joined(parts: Sequence[Timings]) -> Timings:
     """Ranks come and go, and a phase or a gauge may first appear at any step."""
-    ranks = tuple(sorted({*old.ranks, *new.ranks}))
-    phases = tuple(dict.fromkeys((*old.phases, *new.phases)))
-    parts = [_widened(part, ranks, phases) for part in (old, new)]
+    ranks = tuple(sorted(set().union(*{part.ranks for part in parts})))
+    phases = tuple(dict.fromkeys(phase for part in parts for phase in part.phases))
+    parts = [_widened(part, ranks, phases) for part in parts]
     gauges = {
         name: np.concatenate([part.gauges.get(name, np.zeros(part.seconds.shape[:2])) for part in parts])
-        for name in {*old.gauges, *new.gauges}
+        for name in {name for part in parts for name in part.gauges}
     }
-    seconds = np.concatenate([part.seconds for part in parts])
-    return Timings(old.steps + new.steps, ranks, phases, seconds, new.info, gauges)
+    steps = tuple(step for part in parts for step in part.steps)
+    return Timings(
+        steps, ranks, phases, np.concatenate([part.seconds for part in parts]), parts[-1].info, gauges
+    )
 
 
 def _widened(timings: Timings, ranks: tuple[int, ...], phases: tuple[str, ...]) -> Timings:

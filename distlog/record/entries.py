@@ -1,6 +1,7 @@
 """What a run consists of. The record stores some of these entries, and sinks receive the others."""
 
 from collections import defaultdict
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -170,15 +171,22 @@ def merge_steps(parts: list[Step]) -> Step:
     """Join the parts of one step. They merge in rank order, so sums do not depend on who came first."""
     if len(parts) == 1:
         return parts[0]
-    parts = sorted(parts, key=lambda part: part.ranks)
+    parts = sorted(parts, key=lambda part: part.ranks[0])
+    ranks = [rank for part in parts for rank in part.ranks]
+    times = _side_by_side([(part.times, len(part.ranks)) for part in parts])
+    gauges = _side_by_side([(part.gauges, len(part.ranks)) for part in parts])
+    if (ordered := sorted(ranks)) != ranks:  # a leader has sent some of its ranks ahead of others
+        in_order = itemgetter(*sorted(range(len(ranks)), key=ranks.__getitem__))
+        for columns in (times, gauges):
+            columns.update({name: list(in_order(column)) for name, column in columns.items()})
     return Step(
         parts[0].step,
         max(part.wall_time for part in parts),
-        [rank for part in parts for rank in part.ranks],
+        ordered,
         merge_by_name(part.totals for part in parts),
         merge_by_name(part.histograms for part in parts),
-        _side_by_side([(part.times, len(part.ranks)) for part in parts]),
-        _side_by_side([(part.gauges, len(part.ranks)) for part in parts]),
+        times,
+        gauges,
         _spreads(parts),
     )
 

@@ -31,7 +31,7 @@ class Halt(Struct, frozen=True):
     collectives: int = 0  # how many it has issued
 
 
-class Status(Struct, frozen=True, omit_defaults=True):
+class Status(Struct, frozen=True, omit_defaults=True, gc=False):
     step: int
     phase: str
     progress: int  # changes whenever the training thread gets anywhere
@@ -68,8 +68,10 @@ class Report(Struct, omit_defaults=True):
     samples: list[Sample] = []
     troubles: list[str] = []
     query: Query | None = None
-    stays: list[Stay] = []
-    vitals: dict[str, float] = {}
+    nonfinite: list[tuple[int, str, str]] = []  # (step, key, what it is), the first time for each key
+    # A list of Stay and a dict of floats, still packed: rank 0 opens them only to explain a finding.
+    stays: bytes = b""
+    vitals: bytes = b""
     closing: bool = False
     failure: Failure | None = None
 

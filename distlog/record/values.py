@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Literal, Protocol, TypeVar
+from typing import ClassVar, Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -42,6 +42,7 @@ class Total(Struct, frozen=True, array_like=True, gc=False):
 class Histogram(Struct, frozen=True, array_like=True):
     """The finite values of a tensor. `counts` maps an index of BUCKET_LIMITS to its bucket's count."""
 
+    reduce: ClassVar[str] = "histogram"
     counts: dict[int, int]
     min: float
     max: float

@@ -1,53 +1,71 @@
-"""Rank 0's end of every link."""
+"""A leader's end of its links."""
 
 import queue
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
-
-import torch.distributed as dist
 
 from distlog.transport import handshake
 from distlog.transport.exits import ExitWatch
 from distlog.transport.link import PARENT, Link
-from distlog.transport.store import StoreFinder, address_towards
+from distlog.transport.store import Meeting, StoreFinder, address_towards
 from distlog.transport.threads import Deadline, start_thread
+from distlog.transport.tree import Tree
+
+GOODBYE = b"\xc1"  # from a rank that goes back to its leader. No MessagePack starts so.
+MAX_DETOURS = 128
+_Callers = queue.SimpleQueue[handshake.Caller | None]
 
 
 class Receiver(Protocol):
     @property
     def training_began(self) -> bool: ...
 
-    def serve(self, rank: int, message: bytes, hold: float) -> bytes:
-        """Take a message, which may be empty, and reply within `hold` seconds."""
+    def serve(self, rank: int, message: bytes) -> bytes:
+        """Take a message, and reply within about a second."""
 
     def disconnected(self, rank: int) -> None: ...
 
 
 class Hub:
-    """Admits ranks as they come, and serves each from a thread, so that none can hold up another."""
+    """Admits ranks as they come, and serves each from a thread, so that none can hold up another.
 
-    def __init__(self, world_size: int, stores: StoreFinder, greeting: bytes, receiver: Receiver) -> None:
+    Rank 0 also admits ranks whose leader is out of order. A leader admits none until it has a `greeting`.
+    """
+
+    def __init__(
+        self, rank: int, tree: Tree, stores: StoreFinder, greeting: Callable[[], bytes], receiver: Receiver
+    ) -> None:
+        self._rank = rank
+        self._size = tree.size
         self._stores = stores
         self._greeting = greeting
         self._receiver = receiver
         self._stop = threading.Event()
         self._links: dict[threading.Thread, Link] = {}
         self._exits = ExitWatch()
-        self._absent = set(range(1, world_size))
-        self._callers: queue.SimpleQueue[handshake.Caller | None] = queue.SimpleQueue()
+        self._absent = set(tree.children(rank))
+        self._expected = set(self._absent)
+        self._room = 0 if rank else min(tree.size - 1 - len(self._absent), MAX_DETOURS)
+        self._children, self._detours = _Callers(), _Callers()
         # All start now: ranks may still come during exit, when Python starts no more threads.
-        self._threads = [start_thread("link", self._serve) for _ in self._absent]
-        self._threads += [
-            start_thread("desk", self._admit),
-            start_thread("exits", self._exits.run, self._stop),
-        ]
+        self._threads = [start_thread("link", self._serve_one, self._children) for _ in self._absent]
+        self._threads += [start_thread("link", self._serve_detours) for _ in range(self._room)]
+        self._threads += [start_thread("desk", self._admit), start_thread("exits", self._exits.run)]
+
+    @property
+    def deserted(self) -> bool:
+        """Whether every child has come and gone."""
+        return not self._expected
 
     def close(self) -> None:
         self._stop.set()
+        self._exits.stop()
         for _ in self._threads:
-            self._callers.put(None)
-        # A rank that has said goodbye hangs up itself, once it has read the acknowledgement.
+            self._children.put(None)
+            self._detours.put(None)
+        # A rank that has closed hangs up itself, once it has read its receipt.
         deadline = Deadline(0.5)
         for thread, link in list(self._links.items()):
             thread.join(deadline.left)
@@ -60,42 +78,53 @@ class Hub:
 
     def _admit(self) -> None:
         desk = None
-        for _ in handshake.polling(self._stop):
-            if not self._absent:
-                return
+        for _ in handshake.polling(self._stop, self._size, lambda: bool(self._absent or self._room)):
             try:
                 # If training has begun and there is still no store, no process group is going to bring one.
-                if desk is None and (store := self._stores.connect(may_host=self._receiver.training_began)):
-                    desk = handshake.Desk(store)
+                may_host = self._receiver.training_began
+                if desk is None and self._greeting() and (store := self._stores.connect(may_host=may_host)):
+                    desk = handshake.Desk(store, self._rank)
                 for caller in desk.new_callers() if desk else ():
-                    if caller.rank in self._absent:
-                        self._absent.remove(caller.rank)
-                        self._callers.put(caller)
+                    (self._children if caller.rank in self._absent else self._detours).put(caller)
+                    self._absent.discard(caller.rank)
             except RuntimeError:  # the store went away with its process group
                 self._stores.forget()
                 desk = None
 
-    def _serve(self) -> None:
-        if (caller := self._callers.get()) is None or self._stop.is_set():
+    def _serve_detours(self) -> None:
+        while not self._stop.is_set():
+            self._serve_one(self._detours)
+
+    def _serve_one(self, callers: _Callers) -> None:
+        if (caller := callers.get()) is None or self._stop.is_set():
             return
         link = None
         try:
-            if (store := self._stores.connect()) is not None:
-                handshake.admit(store, caller.token, self._greeting)
-                address = caller.address and address_towards(caller.address)
-                link = Link(dist.PrefixStore(caller.token, store), PARENT, address)
+            if (link := self._link_to(caller)) is not None:
                 self._links[threading.current_thread()] = link
                 self._exits.add(caller.process, partial(self._lose, caller.rank))
-            if link is not None and not self._stop.is_set():
-                while True:  # until the rank hangs up, or `close` interrupts
-                    link.serve(partial(self._receiver.serve, caller.rank))
+                if not self._stop.is_set():  # from here on `close` interrupts
+                    while link.serve(partial(self._reply, caller.rank)) != GOODBYE:
+                        pass
         except RuntimeError:
             if link is not None:  # otherwise the rank may be well, and out of reach
                 self._lose(caller.rank)
         finally:
+            self._expected.discard(caller.rank)
             if link is not None:
                 link.release()
+
+    def _link_to(self, caller: handshake.Caller) -> Link | None:
+        store = self._stores.connect()
+        if store is None or not handshake.admit(store, caller.token, self._greeting()):
+            return None
+        address = caller.address and address_towards(caller.address)
+        return Link(Meeting(store, caller.token, self._stop), PARENT, address)
+
+    def _reply(self, rank: int, message: bytes) -> bytes:
+        return b"" if message == GOODBYE else self._receiver.serve(rank, message)
 
     def _lose(self, rank: int) -> None:
         if not self._stop.is_set():
             self._receiver.disconnected(rank)
+        self._expected.discard(rank)

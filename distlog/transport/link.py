@@ -1,4 +1,4 @@
-"""A line between rank 0 and one other rank.
+"""A line between two ranks.
 
 Each link is a gloo group of two. In one group over all ranks, a rank that died, froze or left would stop
 every other rank's logging, and the error would not say which it was.
@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from distlog import torch_internals
 
-MAX_MESSAGE_BYTES = 32 << 20
+MAX_MESSAGE_BYTES = 64 << 20
+_SIZE_BYTES, _SHORT_BYTES = 4, 60
 PARENT, CHILD = 0, 1
 _CONNECT_TIMEOUT = timedelta(seconds=20)
 # A timeout closes a gloo group for good, and a silent peer may only be holding the GIL.
@@ -30,23 +31,21 @@ class Link:
 
     def __init__(self, store: dist.Store, side: int, address: str | None) -> None:
         self._side = side
+        self._store = store  # gloo does not keep its Python half alive
         self._group: Any = torch_internals.gloo_pair(store, side, address, _CONNECT_TIMEOUT)
         # Only `release` may destroy the group: at exit or in a forked child, its destructor can hang.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
 
-    def exchange(self, message: bytes, hold: float) -> bytes:
-        """Send a message and return the reply, for which the parent may take `hold` seconds."""
-        self._agree(len(message), round(hold * 1000))
-        self._gather(message, len(message), PARENT)
-        (size,) = self._agree(0)
-        return self._gather(b"", size, CHILD)
+    def exchange(self, message: bytes) -> bytes:
+        """Send a message and return the reply."""
+        self._pass(message, PARENT)
+        return self._pass(b"", CHILD)
 
-    def serve(self, reply_to: Callable[[bytes, float], bytes]) -> None:
-        """The parent's side of one exchange."""
-        size, hold = self._agree(0, 0)
-        reply = reply_to(self._gather(b"", size, PARENT), hold / 1000)
-        self._agree(len(reply))
-        self._gather(reply, len(reply), CHILD)
+    def serve(self, reply_to: Callable[[bytes], bytes]) -> bytes:
+        """The parent's side of one exchange. Returns the message."""
+        message = self._pass(b"", PARENT)
+        self._pass(reply_to(message), CHILD)
+        return message
 
     def interrupt(self) -> None:
         if (group := self._group) is not None:
@@ -58,18 +57,21 @@ class Link:
         group, self._group = self._group, None
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(group))
 
-    def _agree(self, *numbers: int) -> list[int]:
-        agreed = np.array(numbers, np.int64)
-        self._group.allreduce(torch.from_numpy(agreed), dist.ReduceOp.MAX, _NEVER).wait()
-        return [int(number) for number in agreed]
-
-    def _gather(self, content: bytes, size: int, receiver: int) -> bytes:
+    def _pass(self, content: bytes, receiver: int) -> bytes:
+        """The receiver gives zeros, so the maximum is the sender's size, and with it a short message."""
+        start = len(content).to_bytes(_SIZE_BYTES, "big") + content[:_SHORT_BYTES].ljust(_SHORT_BYTES, b"\0")
+        head = bytearray(start)
+        self._group.allreduce(_tensor(head), dist.ReduceOp.MAX, _NEVER).wait()
+        size = int.from_bytes(head[:_SIZE_BYTES], "big")
+        if size <= _SHORT_BYTES:
+            return bytes(head[_SIZE_BYTES:][:size])
         if size > MAX_MESSAGE_BYTES:
             raise RuntimeError(f"a message of {size:,} bytes passes the limit of {MAX_MESSAGE_BYTES:,}")
-        if size == 0:
-            return b""
-        slots = np.zeros((2, size), np.uint8)
-        slots[self._side, : len(content)] = np.frombuffer(content, np.uint8)
-        outputs = [torch.from_numpy(slot) for slot in slots] if receiver == self._side else []
-        self._group.gather(outputs, torch.from_numpy(slots[self._side].copy()), receiver, _NEVER).wait()
-        return bytes(slots[1 - self._side])
+        slots = [bytearray(size), bytearray(size)] if receiver == self._side else []
+        own = bytearray(content or size)
+        self._group.gather([*map(_tensor, slots)], _tensor(own), receiver, _NEVER).wait()
+        return bytes(slots[1 - receiver]) if slots else content
+
+
+def _tensor(memory: bytearray) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(memory, np.uint8))

@@ -1,118 +1,159 @@
-"""A rank's end of its link to rank 0."""
+"""A rank's way to rank 0: through its leader, and straight there while that leader is out of order."""
 
+import math
 import os
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
-import torch.distributed as dist
-
 from distlog.transport import handshake
-from distlog.transport.backlog import Backlog
+from distlog.transport.bundles import decode_receipt
+from distlog.transport.hub import GOODBYE, Hub
 from distlog.transport.link import CHILD, Link
-from distlog.transport.store import StoreFinder
+from distlog.transport.outbox import Outbox
+from distlog.transport.store import Meeting, StoreFinder
 from distlog.transport.threads import Deadline, start_thread
+from distlog.transport.tree import Tree
 
 # How far apart ranks may call `init` and still be waited for.
 JOIN_SECONDS = 10.0
+# How long a leader may take to reply, and to turn up at the start, before its children go round it.
+LEADER_SECONDS, _FIRST_LEADER_SECONDS = 3.0, 5.0
 _DIR_TIMEOUT = 60.0
-_HOLD_SECONDS = 0.25
+_FAILING_STAY_SECONDS = 0.5
 
 
 class Uplink:
     """Sends from a thread of its own, and keeps what it is given until rank 0 has it."""
 
-    def __init__(self, rank: int, stores: StoreFinder) -> None:
+    def __init__(self, rank: int, tree: Tree, stores: StoreFinder) -> None:
         self._rank = rank
+        self._tree = tree
         self._stores = stores
         self._join_deadline = Deadline(JOIN_SECONDS)
-        self._backlog = Backlog()
+        self._outbox = Outbox(rank, tree.height(rank))
+        self._backlog = self._outbox.backlog
         self._stop = threading.Event()
-        self._link: Link | None = None
-        self._dir: Path | None = None
-        self._asking = False
-        self._reply = b""
-        self._thread = start_thread("uplink", self._run)
+        self._links: set[Link] = set()
+        self._greeting = b""
+        self._parent_due = Deadline(_FIRST_LEADER_SECONDS)
+        self._parent_gone = threading.Event()
+        self._hub = (
+            Hub(rank, tree, stores, lambda: self._greeting, self._outbox) if tree.children(rank) else None
+        )
+        self._threads = [start_thread("uplink", self._through_parent)]
+        if tree.parent(rank):
+            self._threads.append(start_thread("detour", self._round_parent))
 
     @property
     def dir(self) -> Path:
         with self._backlog.changed:
-            self._backlog.changed.wait_for(lambda: self._dir or self._backlog.ended, _DIR_TIMEOUT)
-        if self._dir is None:
+            self._backlog.changed.wait_for(lambda: self._greeting or self._backlog.ended, _DIR_TIMEOUT)
+        if not self._greeting:
             raise TimeoutError("rank 0 has not named the run's folder: does it call distlog.init too?")
-        return self._dir
+        return Path(os.fsdecode(self._greeting))
 
     def post(self, message: bytes) -> bool:
         return self._backlog.put(message)
 
+    def expect(self, query: int) -> None:
+        self._outbox.expect(query)
+
     def fetch(self, deadline: Deadline) -> bytes:
-        """The next reply from rank 0, or nothing."""
-        with self._backlog.changed:
-            self._asking = True
-            self._backlog.changed.notify_all()
-            try:
-                self._backlog.changed.wait_for(lambda: self._reply or self._backlog.ended, deadline.left)
-            finally:
-                self._asking = False
-            reply, self._reply = self._reply, b""
-            return reply
+        return self._outbox.answer(deadline)
 
     def flush(self, deadline: Deadline) -> bool:
         return self._backlog.wait_handled(deadline)
 
     def close(self, patience: float, *, failing: bool) -> bool:
         """Go on for as long as rank 0 takes some message every `patience` seconds. True if it took all."""
-        waits_for_rank_0 = self._join_deadline.left if self._dir is None and not failing else 0
-        self._backlog.wait_handled(Deadline(max(patience, waits_for_rank_0)), patience)
+        waits_for_rank_0 = self._join_deadline.left if not self._greeting and not failing else 0
+        delivered = self._backlog.wait_handled(Deadline(max(patience, waits_for_rank_0)), patience)
+        if self._hub is not None:
+            if delivered:
+                self._stay_for_children(self._hub, patience, failing=failing)
+            self._hub.close()
         self._stop.set()
+        self._parent_gone.set()
         self._backlog.end()
-        if self._link is not None:
-            self._link.interrupt()
+        for link in list(self._links):
+            link.interrupt()
         # A thread that came back from gloo during interpreter shutdown would abort the process.
-        self._thread.join(2)
+        deadline = Deadline(2)
+        for thread in self._threads:
+            thread.join(deadline.left)
+        self._stores.forget()
         return not self._backlog
 
-    def _run(self) -> None:
-        try:
-            self._link = self._connect()
-            while self._link is not None and self._exchange(self._link):
-                pass
-        except RuntimeError:
-            pass  # rank 0 is gone, which `post` and `close` report if anything is lost by it
-        finally:
-            self._backlog.end()
-            self._stores.forget()
-            if self._link is not None:
-                self._link.release()
+    def _stay_for_children(self, hub: Hub, patience: float, *, failing: bool) -> None:
+        """As rank 0 does, since it has room for only so many ranks whose leaders have left."""
+        deadline = Deadline(min(patience, _FAILING_STAY_SECONDS) if failing else patience)
+        while deadline.left and not self._backlog.ended and not (hub.deserted and self._outbox.idle):
+            time.sleep(0.01)
+            if self._outbox.job_is_active and not failing:
+                self._outbox.job_is_active, deadline = False, Deadline(patience)
 
-    def _connect(self) -> Link | None:
-        for _ in handshake.polling(self._stop):
+    def _through_parent(self) -> None:
+        parent = self._tree.parent(self._rank)
+
+        def exchange(link: Link, message: bytes) -> bytes:
+            self._parent_due = Deadline(LEADER_SECONDS)
+            reply = link.exchange(message)
+            self._parent_due = Deadline(math.inf)
+            return reply
+
+        self._carry(parent, exchange, lambda: True)
+        self._parent_due = Deadline(0)
+        self._parent_gone.set()
+        if parent == 0:  # which `post` and `close` report, if anything is lost by it
+            self._backlog.end()
+
+    def _round_parent(self) -> None:
+        while not self._backlog.ended:
+            if self._parent_due.left:
+                self._parent_gone.wait(min(self._parent_due.left, LEADER_SECONDS))
+            elif (
+                not self._carry(0, Link.exchange, lambda: not self._parent_due.left)
+                and self._parent_gone.is_set()
+            ):
+                self._backlog.end()
+
+    def _carry(self, to: int, exchange: Callable[[Link, bytes], bytes], wanted: Callable[[], bool]) -> bool:
+        """Link up with a rank, and send it batches while that is wanted. False if the link failed."""
+        link = None
+        try:
+            if (link := self._connect(to, lambda: wanted() and not self._backlog.ended)) is not None:
+                self._links.add(link)
+                while (batch := self._outbox.next_batch(wanted)) is not None:
+                    reply = exchange(link, batch.message)
+                    while not reply:
+                        reply = exchange(link, b"")
+                    self._outbox.settle(batch, decode_receipt(reply))
+                if not self._backlog.ended:
+                    link.exchange(GOODBYE)
+        except RuntimeError:
+            return False
+        finally:
+            if link is not None:
+                self._links.discard(link)
+                link.release()
+        return True
+
+    def _connect(self, to: int, wanted: Callable[[], bool]) -> Link | None:
+        polls = handshake.polling(self._stop, self._tree.size, wanted)
+        for _ in polls:
             try:
                 if (store := self._stores.connect()) is None:
                     continue
                 address = self._stores.own_address()
-                admitted = handshake.call(store, self._rank, address, self._stop)
+                admitted = handshake.call(store, to, self._rank, address, polls)
             except RuntimeError:  # the store went away with its process group
                 self._stores.forget()
                 continue
             if admitted is not None:
-                token, greeting = admitted
                 with self._backlog.changed:
-                    self._dir = Path(os.fsdecode(greeting))
+                    token, self._greeting = admitted
                     self._backlog.changed.notify_all()
-                return Link(dist.PrefixStore(token, store), CHILD, address)
+                return Link(Meeting(store, token, self._stop), CHILD, address)
         return None
-
-    def _exchange(self, link: Link) -> bool:
-        backlog = self._backlog
-        with backlog.changed:
-            backlog.changed.wait_for(lambda: backlog or backlog.ended or (self._asking and not self._reply))
-            if backlog.ended:
-                return False
-            message = b"".join(backlog.peek(0))
-        reply = link.exchange(message, hold=0 if message else _HOLD_SECONDS)
-        with backlog.changed:
-            self._reply = reply or self._reply
-            if message:
-                backlog.done()
-            backlog.changed.notify_all()
-        return True

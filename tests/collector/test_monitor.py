@@ -1,6 +1,6 @@
 from distlog.collector.monitor import Monitor
-from distlog.collector.roster import Roster
 from distlog.record.entries import Sample, Step
+from distlog.record.timings import timings_of
 
 
 def feed(monitor, steps, ranks, slow=None, phase="data", gauges=None):
@@ -9,12 +9,12 @@ def feed(monitor, steps, ranks, slow=None, phase="data", gauges=None):
     if slow is not None:
         times[phase] = [40_000 * (rank == slow) for rank in ranks]
     for step in steps:
-        monitor.add(Step(step, 0.0, ranks, times=times, gauges=gauges or {}))
+        monitor.add(timings_of([Step(step, 0.0, ranks, times=times, gauges=gauges or {})], {}))
     return [(found.kind, found.ranks, found.phase, found.step) for found in monitor.slow_ranks(final=True)]
 
 
 def test_a_straggler_is_said_once_and_so_is_its_recovery():
-    monitor = Monitor(Roster(2))
+    monitor = Monitor(2)
     assert feed(monitor, range(10), [0, 1]) == []
     assert feed(monitor, range(10, 26), [0, 1], slow=1) == [("straggler", (1,), "data", 10)]
     assert feed(monitor, range(26, 1000), [0, 1], slow=1) == []
@@ -23,7 +23,7 @@ def test_a_straggler_is_said_once_and_so_is_its_recovery():
 
 
 def test_ranks_phases_and_tokens_may_come_and_go():
-    monitor = Monitor(Roster(4))
+    monitor = Monitor(4)
     assert feed(monitor, range(20), [0, 1, 3]) == []
     late = feed(monitor, range(20, 40), [0, 2, 3], slow=2, phase="augment", gauges={"tokens": [5, 5, 5]})
     assert late == [("straggler", (2,), "augment", 20)]
@@ -32,14 +32,14 @@ def test_ranks_phases_and_tokens_may_come_and_go():
 
 
 def test_steps_without_times_give_nothing():
-    monitor = Monitor(Roster(2))
+    monitor = Monitor(2)
     for step in range(40):
-        monitor.add(Step(step, 0.0, [0, 1], times={"forward": [0, 0]} if step > 20 else {}))
+        monitor.add(timings_of([Step(step, 0.0, [0, 1], times={"forward": [0, 0]} if step > 20 else {})], {}))
         assert list(monitor.slow_ranks(final=True)) == []
 
 
 def test_a_leak_is_said_once_without_waiting_for_a_step():
-    monitor = Monitor(Roster(1))
+    monitor = Monitor(1)
     for index in range(200):
         monitor.add_sample(Sample(0, 10 * index, 5.0 * index, {"memory_bytes": 1e9 + 2e7 * index}))
     assert [(found.kind, found.ranks) for found in monitor.slow_ranks(final=False)] == [("memory", (0,))]

@@ -9,6 +9,8 @@ from distlog.collector.losses import Losses
 from distlog.collector.watchdog import Watchdog
 from distlog.record.entries import Start, Step
 from distlog.record.messages import Halt, Report, Status
+from distlog.record.timings import timings_of
+from distlog.transport.tree import Tree
 
 TICK = 0.5
 
@@ -18,8 +20,11 @@ class Job:
 
     def __init__(self, monkeypatch, hang_after=None, start_step=0, total_steps=None):
         self.now, self.step, self.progress = 0.0, start_step, 0
-        monkeypatch.setattr(roster, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.roster = roster.Roster(2)
+        self.first_step = start_step
+        monkeypatch.setattr(
+            roster, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
+        )
+        self.roster = roster.Roster(Tree(2))
         self.watchdog = Watchdog(self.roster, Start(0, "", 2, start_step, 1, total_steps), hang_after)
         self.losses = Losses(self.roster, start_step, hang_after)
         self.tick()
@@ -32,9 +37,11 @@ class Job:
         return [*self.losses.check(), *self.watchdog.check()]
 
     def train(self, *seconds):
-        for one in seconds:
-            self.watchdog.add(Step(self.step, 0, [0], times={"other": [round(one * 1e6)]}))
-            self.step += 1
+        times = ({"other": [round(one * 1e6)]} for one in seconds)
+        steps = [Step(step, 0, [0], times=one) for step, one in enumerate(times, self.step)]
+        if after_start_up := steps[self.step == self.first_step :]:
+            self.watchdog.add(timings_of(after_start_up, {}))
+        self.step += len(steps)
         self.progress += 1
         return self.tick()
 
@@ -50,7 +57,6 @@ class Job:
     [
         pytest.param({}, [], 900, id="start-up"),
         pytest.param({"start_step": 500}, [1], 900, id="start-up of a resumed run"),
-        pytest.param({}, [800, 0.1, 0.1], 60, id="a long first step does not count"),
         pytest.param({}, [1, 100, 1], 300, id="three times the longest step"),
         pytest.param({}, [1, 100, *[1] * 10_100], 60, id="which is forgotten in time"),
         pytest.param({"total_steps": 3}, [1, 1, 1], 900, id="after the last step"),

@@ -36,8 +36,11 @@ def job(work, *, waits_in=WAIT, meets_before_forward=None, stages=None, hidden_w
 
 def live(timings, look_every=16):
     """What rank 0 would say while the job runs."""
-    diagnosis, starts = LiveDiagnosis(), range(1, len(timings.steps), look_every)
-    return [found for start in starts for found in diagnosis.add(timings[start : start + look_every])]
+    diagnosis, findings = LiveDiagnosis(), []
+    for start in range(1, len(timings.steps), look_every):
+        diagnosis.add(timings[start : start + look_every])
+        findings += diagnosis.look()
+    return findings
 
 
 def odd_job(seed):

@@ -37,7 +37,7 @@ def test_a_long_line_is_cut_and_says_so(tmp_path):
 
 
 def test_a_step_too_large_for_a_message_is_refused_alone(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(courier, "MAX_MESSAGE_BYTES", 20_000)
+    monkeypatch.setattr(courier, "MAX_REPORT_BYTES", 20_000)
     with distlog.init(tmp_path) as run:
         for step in range(3):
             run.log({"x": step})

@@ -193,7 +193,7 @@ def test_steps_that_only_wait_for_a_gpu_never_go_out_without_their_rank(tmp_path
 
 
 def test_a_diagnosis_that_fails_is_one_warning_and_loses_no_point(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("distlog.diagnosis.live.LiveDiagnosis.add", lambda *_: 1 / 0)
+    monkeypatch.setattr("distlog.diagnosis.live.LiveDiagnosis.look", lambda *_: 1 / 0)
     log_own_rank(distlog.init(tmp_path))
     assert points(tmp_path) == {"rank": [(0, 0), (1, 0), (2, 0)]}
     assert caplog.messages == ["distlog: the diagnosis failed: ZeroDivisionError('division by zero')"]

@@ -20,22 +20,21 @@ def ends():
     child.release()
 
 
-@pytest.mark.parametrize(("sent", "replied"), [(0, 0), (1, 0), (0, 5), (3_000_000, 7)])
+@pytest.mark.parametrize(("sent", "replied"), [(0, 0), (1, 0), (0, 5), (30, 61), (31, 60), (3_000_000, 7)])
 def test_bytes_of_any_length_pass_both_ways(ends, sent, replied):
     parent, child, pool = ends
     message, reply, heard = b"a\0" * sent, b"\0" * replied, []
-    served = pool.submit(parent.serve, lambda *request: heard.append(request) or reply)
-    assert child.exchange(message, hold=0.25) == reply
-    served.result(10)
-    assert heard == [(message, 0.25)]
+    served = pool.submit(parent.serve, lambda request: heard.append(request) or reply)
+    assert child.exchange(message) == reply
+    assert heard == [served.result(10)] == [message]
 
 
 def test_a_message_past_the_limit_is_refused_by_both_ends_before_it_is_sent(ends, monkeypatch):
     parent, child, pool = ends
-    monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 10)
+    monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 100)
     served = pool.submit(parent.serve, lambda *_: b"")
-    for call in (lambda: child.exchange(bytes(11), hold=0), lambda: served.result(10)):
-        with pytest.raises(RuntimeError, match="11 bytes passes the limit"):
+    for call in (lambda: child.exchange(bytes(101)), lambda: served.result(10)):
+        with pytest.raises(RuntimeError, match="101 bytes passes the limit"):
             call()
 
 

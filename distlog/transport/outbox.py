@@ -1,0 +1,135 @@
+"""All that a rank has for rank 0: its own reports, and on a leader those of the ranks below it."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from distlog.record import codec
+from distlog.transport.backlog import Backlog
+from distlog.transport.bundles import Bundle, Parcel, Receipt, decode_bundle, join
+from distlog.transport.threads import Deadline
+
+_PARCEL_BYTES, _BATCH_BYTES = 1 << 20, 4 << 20
+# Ranks report at the same moments, so a leader seldom waits this long, at each level, for the last of them.
+_GATHER_SECONDS = 0.1
+# A leader replies this often while it waits for rank 0, to show that it is not the one that is stuck.
+_SIGN_OF_LIFE_SECONDS = 1.0
+
+
+class Batch(NamedTuple):
+    message: bytes
+    offers: dict[int, Bundle]  # what it was made of, by the rank that offered it
+
+
+class Outbox:
+    """Only rank 0's receipt lets go of a report, so a leader that is lost takes none with it."""
+
+    training_began = False  # only rank 0 may host a store
+
+    def __init__(self, rank: int, height: int) -> None:
+        self.backlog = Backlog()
+        self.job_is_active = False
+        self._rank = rank
+        self._gather_seconds = height * _GATHER_SECONDS
+        self._changed = self.backlog.changed
+        self._packing = threading.Lock()
+        self._parcel = Parcel(rank, 0, [])
+        self._query: int | None = None
+        self._answer = b""
+        self._children: set[int] = set()
+        self._offers: dict[int, tuple[Bundle, int]] = {}
+        self._receipts: dict[int, Receipt] = {}
+        self._gone: list[int] = []
+        self._batch: Batch | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not (self._gone or self._offers or self._packing.locked() or self._batch)
+
+    def expect(self, query: int) -> None:
+        with self._changed:
+            self._query, self._answer = query, b""
+
+    def answer(self, deadline: Deadline) -> bytes:
+        with self._changed:
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: self._query is None or self.backlog.ended, deadline.left)
+            finally:
+                self._query = None
+            return self._answer
+
+    def serve(self, rank: int, message: bytes) -> bytes:
+        """A child's bundle, or with no message its question whether the receipt has come."""
+        bundle = decode_bundle(message) if message else None
+        with self._changed:
+            if bundle is not None:
+                self._children.add(rank)
+                self._offers[rank] = bundle, len(message)
+                self._changed.notify_all()
+            self._changed.wait_for(
+                lambda: rank in self._receipts or self.backlog.ended, _SIGN_OF_LIFE_SECONDS
+            )
+            receipt = self._receipts.pop(rank, Receipt(ended=True) if self.backlog.ended else None)
+        return b"" if receipt is None else codec.encode(receipt)
+
+    def disconnected(self, rank: int) -> None:
+        with self._changed:
+            self._children.discard(rank)
+            self._gone.append(rank)
+            self._changed.notify_all()
+
+    def next_batch(self, wanted: Callable[[], bool]) -> Batch | None:
+        """Wait for something to send. It is the same batch until that is settled, whoever asks."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._batch or self._has_news() or self.backlog.ended)
+        with self._packing:
+            if self.backlog.ended or not wanted():
+                return None
+            if (batch := self._batch) is None:
+                offers = self._gather()
+                batch = self._batch = Batch(codec.encode(join(list(offers.values()))), offers)
+            return batch
+
+    def settle(self, batch: Batch, receipt: Receipt) -> None:
+        with self._changed:
+            if receipt.ended:
+                self.backlog.end()
+            elif batch is self._batch:  # or it has got there another way
+                self._batch, self.job_is_active = None, receipt.active
+                self._receipts |= {rank: receipt.narrowed_to(offer) for rank, offer in batch.offers.items()}
+                if self._rank in batch.offers:
+                    self._settle_own(batch.offers[self._rank], self._receipts.pop(self._rank))
+                self._changed.notify_all()
+
+    def _settle_own(self, offer: Bundle, receipt: Receipt) -> None:
+        if offer.parcels and self._rank not in receipt.refused:
+            self.backlog.done(len(self._parcel.reports))
+            self._parcel = Parcel(self._rank, self._parcel.number + 1, [])
+        if receipt.answers and offer.asking[self._rank] == self._query:
+            self._query, self._answer = None, receipt.answers[0][0]
+
+    def _has_news(self) -> bool:
+        return bool(self.backlog or self._offers or self._gone or self._query is not None)
+
+    def _gather(self) -> dict[int, Bundle]:
+        with self._changed:
+            self._changed.wait_for(self._all_are_in, self._gather_seconds)
+            if not self._parcel.reports:
+                self._parcel = Parcel(self._rank, self._parcel.number, self.backlog.peek(_PARCEL_BYTES))
+            offers, room = dict[int, Bundle](), _BATCH_BYTES
+            for rank, (offer, size) in list(self._offers.items()):  # the longest waiting first
+                if size <= room or not offers:
+                    offers[rank], room = offer, room - size
+                    del self._offers[rank]
+            # A rank's last words go before the news that it is gone.
+            gone = [rank for rank in self._gone if rank not in self._offers]
+            self._gone = [rank for rank in self._gone if rank in self._offers]
+            asking = {} if self._query is None else {self._rank: self._query}
+            parcels = [self._parcel] if self._parcel.reports else []
+            return offers | {self._rank: Bundle(parcels, asking=asking, gone=gone)}
+
+    def _all_are_in(self) -> bool:
+        urgent = self._gone or any(offer.gone for offer, _ in self._offers.values())
+        own = self.backlog or self._query is not None
+        return bool(urgent or self.backlog.ended or (own and self._offers.keys() >= self._children))

@@ -1,0 +1,119 @@
+"""The collector with made-up reports, as they come from rank 0's courier and from the links."""
+
+import pytest
+
+from distlog.collector.collector import Collector
+from distlog.record import codec
+from distlog.record.entries import Finding, Line, Progress, Scalars, Start, Step
+from distlog.record.messages import Failure, Report, Status
+from distlog.record.values import Total
+from distlog.sinks.wording import line_for
+from distlog.transport.bundles import Bundle, Parcel, decode_receipt, join
+from distlog.transport.tree import Tree
+
+
+class Job:
+    def __init__(self, size, **start):
+        self.entries = []
+        self.collector = Collector(Start(0, "run", size, **start), Tree(size), self, None, lambda _: None)
+
+    def put(self, entries):
+        self.entries += entries
+
+    def complain(self, text, cause):
+        raise AssertionError(text)
+
+    def serve(self, *bundles):
+        return decode_receipt(self.collector.serve(1, codec.encode(join(list(bundles)))))
+
+    def all(self, kind):
+        self.collector.post(report(0, closing=True))
+        self.collector.finish()
+        return [entry for entry in self.entries if isinstance(entry, kind)]
+
+    def curve(self, tag):
+        scalars = (entry for entry in self.entries if isinstance(entry, Scalars))
+        return [(entry.step, entry.values[tag]) for entry in scalars if tag in entry.values]
+
+
+def report(rank, steps=(), times=lambda step: {}, **fields):
+    """It logs 10**rank, so that a sum shows how often each rank was counted."""
+    parts = [
+        Step(step, 0, [rank], {"x": Total("sum", 10**rank, 1, rank)}, times=times(step)) for step in steps
+    ]
+    next_step = max(steps, default=999) + 1
+    return codec.encode(Report(next_step, Status(next_step, "other", 0), steps=parts, **fields))
+
+
+def bundle(rank, number, *arguments, **fields):
+    return Bundle([Parcel(rank, number, [report(rank, *arguments, **fields)])])
+
+
+def test_a_sum_that_holds_a_repeat_is_refused_and_every_rank_still_counts_once():
+    job = Job(4)
+    job.collector.post(report(0, [0]))
+    first = {rank: bundle(rank, 0, [0], closing=True) for rank in (1, 2, 3)}
+
+    assert job.serve(first[3]).refused == []  # round its leader, which then wakes up
+    assert job.serve(*first.values()).refused == [1, 2]
+    assert job.serve(first[1], first[2]).refused == []
+    assert job.serve(*first.values()).refused == []
+
+    assert [step.ranks for step in job.all(Step)] == [[0, 1, 2, 3]]
+    assert job.curve("x") == [(0, 1111)]
+
+
+def test_speed_eta_and_the_hang_limit_count_only_the_steps_after_the_start_up():
+    def times(**phases):
+        return lambda step: {"other": [600_000_000]} if step == 100 else {k: [v] for k, v in phases.items()}
+
+    job = Job(2, start_step=100, total_steps=200)
+    job.serve(bundle(1, 0, range(100, 110), times(data=500_000), closing=True))
+    job.collector.post(report(0, range(100, 110), times(data=100_000, wait=400_000)))
+
+    (progress,) = job.all(Progress)
+    assert line_for(progress) == "step 110/200 | x 11 | 500 ms/step | data 300 wait 200 | ETA 45 s"
+    assert job.collector._watchdog._limit() == 60
+
+
+@pytest.mark.parametrize(
+    ("every", "steps", "medians"), [(1, [0, 1, 2, 3, 4], [2, 3, 4, 5, 6]), (2, [1, 3, 4], [2.5, 5, 6])]
+)
+def test_phase_curves_are_over_the_ranks_that_were_there_and_name_the_slowest(every, steps, medians):
+    def times(rank):
+        return lambda step: {"data": [1000 * (step + 1 + rank)], "wait": [9000 * (2 - rank) + 1]}
+
+    job = Job(3, every=every)
+    job.serve(bundle(2, 0, range(5), times(2), closing=True))
+    job.serve(bundle(1, 0, [0, 1, 3, 4], times(1), closing=True))
+    job.collector.post(report(0, range(5), times(0)))
+    job.all(Scalars)
+
+    assert job.curve("time_ms/data/median") == list(zip(steps, medians, strict=True))
+    assert job.curve("time_ms/data/max")[-1] == (4, 7)
+    assert job.curve("time_ms/forward/max") == []
+    assert job.curve("time_ms/slowest_rank") == [(step, 2) for step in steps]
+
+
+def test_a_nan_is_traced_to_its_rank_though_a_leader_has_added_it_up():
+    job = Job(4)
+    faults = {1: [], 2: [(0, "x", "nan")], 3: [(1, "x", "inf")]}
+    job.serve(*(bundle(rank, 0, [0, 1], nonfinite=faults[rank], closing=True) for rank in faults))
+
+    assert [(found.kind, found.ranks, found.step) for found in job.all(Finding)] == [("nonfinite", (2,), 0)]
+
+
+def test_a_fault_on_a_thousand_ranks_is_said_a_few_times_and_an_odd_one_keeps_its_traceback():
+    def failure(rank):
+        kind, line = ("KeyError", 7) if rank == 900 else ("ValueError", 3)
+        return Failure(f"{kind}: on {rank}", f"train.py:{line} in main", None, [kind], from_a_peer=False)
+
+    job = Job(1000)
+    job.serve(*(bundle(rank, 0, closing=True, failure=failure(rank)) for rank in range(1, 1000)))
+
+    *alone, odd, rest = job.all(Finding)
+    assert [found.ranks for found in alone] == [(rank,) for rank in range(1, 9)]
+    assert (odd.ranks, odd.evidence["traceback"]) == ((900,), ["KeyError"])
+    assert rest.message == "ranks 9-899, 901-999 also raised ValueError at train.py:3 in main."
+    assert len(rest.ranks) == 990
+    assert job.all(Line) == []

@@ -1,0 +1,212 @@
+"""Real ranks in a tree, whose leaders die, freeze, leave or never come.
+
+Eight ranks with a fan-in of two: 7 reports to 6, 6 and 5 to 4, 3 to 2, and 4, 2 and 1 to rank 0.
+"""
+
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import distlog
+from distlog.transport import tree
+from tests.faults.test_hangs import findings
+from tests.faults.test_lost_ranks import die
+from tests.faults.test_uneven_ranks import coverage, troubles
+from tests.processes import run_ranks
+from tests.runs import event_points, eventually, points
+
+slow = pytest.mark.slow
+EVERYONE = set(range(8))
+
+
+def in_a_tree(function, *arguments):
+    return run_ranks(8, with_fan_in_of_two, function, *arguments, process_group=False, timeout=100)
+
+
+def with_fan_in_of_two(rank, function, *arguments):
+    tree.FAN_IN = 2
+    return function(rank, *arguments)
+
+
+def train(run, steps, pause=0.0):
+    """A digit for each rank, which shows how often it was counted."""
+    for _ in range(steps):
+        time.sleep(pause)
+        run.log({"digits": 10**run.rank}, reduce="sum")
+        run.step()
+
+
+def digits(ranks):
+    return sum(10**rank for rank in ranks)
+
+
+def lost(folder):
+    return sorted((one.ranks, one.evidence["cause"]) for one in findings(folder) if one.kind == "lost_rank")
+
+
+def stay_until(run, condition):
+    """Making progress, so that there is no hang."""
+    eventually(lambda: run.log({"alive": 1}) or condition(), timeout=60)
+
+
+def do_everything(rank, folder):
+    with distlog.init(folder) as run:
+        for step in range(20):
+            run.log({"mean": torch.tensor(rank + step)}, n=rank + 1)
+            run.log({"nan": float("nan") if (rank, step) == (run.world_size - 1, 7) else 0})
+            run.histogram("ranks", torch.tensor([rank]))
+            merged = run.all_reduce() if step % 10 == 0 else None
+            train(run, 1, pause=0.03)
+        run.print("the same everywhere" if rank else "from rank 0")
+        run.log({"last": rank}, reduce="last")
+        merged, links = run.all_reduce(), [t for t in threading.enumerate() if t.name == "distlog-link"]
+        return merged, run.dir, len(links) if rank else None
+
+
+def check_everything(folder, results, leaders):
+    size = len(results)
+    mean = sum(rank * (rank + 1) for rank in range(size)) / sum(range(1, size + 1))
+    assert [result[:2] for result in results] == [({"last": 0}, folder)] * size
+    assert {rank: links for rank, (*_, links) in enumerate(results) if links} == leaders
+    assert points(folder)["digits"] == [(step, digits(range(size))) for step in range(20)]
+    for curves in (points(folder), event_points(folder)):
+        assert curves["mean"] == [(step, pytest.approx(mean + step)) for step in range(20)]
+    assert distlog.read(folder).timings.seconds.shape[:2] == (20, size)
+    assert f"[ranks 1-{size - 1}] the same everywhere" in (folder / "train.log").read_text()
+    nonfinite = [(one.ranks, one.step) for one in distlog.read(folder).findings if one.kind == "nonfinite"]
+    assert nonfinite == [((size - 1,), 7)]
+    assert lost(folder) == troubles(folder) == []
+
+
+def test_three_levels_give_the_same_as_one(tmp_path):
+    check_everything(tmp_path, in_a_tree(do_everything, tmp_path), {2: 1, 4: 2, 6: 1})
+
+
+def on_four_nodes(rank, folder):
+    distlog.Run  # noqa: B018 - importing takes long on few cores, and so comes before the ranks meet
+    torch.distributed.barrier()
+    return do_everything(rank, folder)
+
+
+@slow
+@pytest.mark.timeout(300)
+def test_32_ranks_on_four_nodes(tmp_path):
+    results = run_ranks(32, on_four_nodes, tmp_path, env=lambda _: {"GROUP_WORLD_SIZE": "4"}, timeout=240)
+    check_everything(tmp_path, results, {8: 7, 16: 7, 24: 7})
+
+
+def kill(rank, folder, victims):
+    with distlog.init(folder, hang_after=4) as run:
+        train(run, 3)
+        run.all_reduce()
+        run.flush()
+        (folder / str(rank)).touch()
+        eventually(lambda: len(list(folder.glob("[0-9]"))) == 8)
+        if rank in victims:
+            die()
+        train(run, 10, pause=0.1)
+        stay_until(run, lambda: run.step() or len(lost(folder)) == len(victims))
+
+
+@pytest.mark.parametrize(
+    "victims",
+    [
+        pytest.param({7: "died"}, id="a rank far down", marks=slow),
+        pytest.param({4: "died"}, id="a leader"),
+        pytest.param({6: "died", 7: "silent"}, id="a whole node", marks=slow),
+    ],
+)
+def test_the_dead_are_named_and_the_living_lose_nothing(tmp_path, victims):
+    in_a_tree(kill, tmp_path, victims)
+
+    assert [ranks for ranks, _ in lost(tmp_path)] == [(rank,) for rank in victims]
+    assert lost(tmp_path)[0][1] == "died"
+    survivors = digits(EVERYONE - victims.keys())
+    assert [total for _, total in points(tmp_path)["digits"]] == [digits(EVERYONE)] * 3 + [survivors] * 10
+
+
+def freeze(rank, folder):
+    with distlog.init(folder, hang_after=3) as run:
+        run.all_reduce()
+        (folder / str(rank)).write_text(str(os.getpid()))
+        train(run, 10, pause=0.1)
+        if rank in (4, 5):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        train(run, 30, pause=0.1)
+        if rank == 0:
+            try:
+                stay_until(run, lambda: len(lost(folder)) >= 2)
+            finally:
+                for frozen in "45":
+                    psutil.Process(int((folder / frozen).read_text())).resume()
+        stay_until(run, lambda: [one.kind for one in findings(folder)].count("recovered") == 2)
+        if rank == 6:
+            stay_until(
+                run, lambda: len(run._recorder().destination._links) == 1
+            )  # it has gone back to rank 4
+        run.all_reduce()
+        train(run, 5)
+
+
+@slow
+def test_a_frozen_leader_hides_nobody_gets_nobody_blamed_and_doubles_nothing(tmp_path):
+    in_a_tree(freeze, tmp_path)
+
+    assert lost(tmp_path) == [((4,), "silent"), ((5,), "silent")]
+    assert points(tmp_path)["digits"] == [(step, digits(EVERYONE)) for step in range(45)]
+
+
+def leave_early(rank, folder, patience):
+    run = distlog.init(folder)
+    run.all_reduce()
+    train(run, 2 if rank in (2, 4, 6) else 25, pause=0.1)
+    run.close(timeout=patience if rank in (2, 4, 6) else 10)
+
+
+@slow
+@pytest.mark.parametrize("patience", [0.8, 5], ids=["at once", "after its ranks"])
+def test_a_leader_that_finishes_early_takes_nothing_with_it(tmp_path, patience):
+    in_a_tree(leave_early, tmp_path, patience)
+
+    assert coverage(tmp_path, 25) == [sorted(EVERYONE)] * 2 + [[0, 1, 3, 5, 7]] * 23
+    assert lost(tmp_path) == troubles(tmp_path) == []
+
+
+def leave_out_rank_4(rank, folder):
+    if rank != 4:
+        with distlog.init(folder) as run:
+            train(run, 2)
+            return run.dir
+
+
+@slow
+def test_ranks_whose_leader_never_calls_init_go_round_it(tmp_path):
+    assert set(in_a_tree(leave_out_rank_4, tmp_path)) == {tmp_path, None}
+
+    assert points(tmp_path)["digits"] == [(step, digits(EVERYONE - {4})) for step in range(2)]
+    assert troubles(tmp_path) == ["nothing has come from rank 4: does every rank call distlog.init?"]
+
+
+def lose_rank_0(rank, folder):
+    run = distlog.init(folder)
+    run.all_reduce()
+    (folder / str(rank)).touch()
+    eventually(lambda: len(list(folder.glob("[0-9]"))) == 8)
+    if rank == 0:
+        die()
+    with pytest.raises(TimeoutError, match="rank 0 did not come"):
+        run.all_reduce(timeout=3600)
+    (folder / f"{rank} knows").touch()
+    eventually(lambda: len(list(folder.glob("* knows"))) == 7)
+    run.close(timeout=3600)
+
+
+@slow
+def test_the_end_of_rank_0_is_passed_down_so_that_no_call_waits(tmp_path):
+    in_a_tree(lose_rank_0, tmp_path)
+    assert len(list(tmp_path.glob("* knows"))) == 7
