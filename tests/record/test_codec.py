@@ -9,10 +9,6 @@ from distlog.record.values import Histogram, Total
 
 @pytest.mark.parametrize("value", [2**63 - 1, 2**63, 2**64 + 1, -(2**63) - 1, 3**200, 0.1, 2.0, math.nan])
 @pytest.mark.parametrize("neighbour", [1, 2**70])
-def test_bytes_survive_beside_an_integer_that_is_spelled_out():
-    assert codec.decoder(tuple[bytes, int])(codec.encode((b"\xff", 2**70))) == (b"\xff", 2**70)
-
-
 def test_numbers_come_back_exactly(value, neighbour):
     totals = {"x": Total("sum", value, 1, 0), "y": Total("mean", -math.inf, neighbour, 0)}
     step = Step(3, 1.5, [0], totals, {"h": Histogram({7: 2}, math.inf, -math.inf, 0.0, 0.0, 1)})
@@ -38,3 +34,7 @@ def test_text_that_is_not_unicode_is_escaped():
 def test_anything_else_raises_value_error(payload):
     with pytest.raises(ValueError, match=r"."):
         codec.decoder(Step)(payload)
+
+
+def test_bytes_survive_beside_an_integer_that_is_spelled_out():
+    assert codec.decoder(tuple[bytes, int])(codec.encode((b"\xff", 2**70))) == (b"\xff", 2**70)
