@@ -52,7 +52,7 @@ class Step(_Entry, frozen=True, omit_defaults=True):
     times: dict[str, list[int]] = {}
     # Also one for each of `ranks`: `tokens`, the work done, and `gc`, the seconds spent collecting garbage.
     gauges: dict[str, list[Number]] = {}
-    # The lowest and the highest of the ranks' own results, for the keys on which they differ.
+    # The lowest and the highest of the ranks' own results, where they differ. A sum has none.
     spreads: dict[str, tuple[Number, Number]] = {}
 
     def __post_init__(self) -> None:
@@ -195,7 +195,8 @@ def _spreads(parts: list[Step]) -> dict[str, tuple[Number, Number]]:
     results: defaultdict[str, list[Number]] = defaultdict(list)
     for part in parts:
         for name, total in part.totals.items():
-            results[name] += part.spreads.get(name) or (total.result,)
+            if total.reduce != "sum":
+                results[name] += part.spreads.get(name) or (total.result,)
     ends = ((name, min(values), max(values)) for name, values in results.items())
     return {name: (low, high) for name, low, high in ends if low < high}
 
