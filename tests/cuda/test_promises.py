@@ -142,7 +142,7 @@ def test_backward_is_timed_from_autograds_own_thread(run, gpu):
 
 
 def test_no_thread_touches_cuda_while_a_graph_is_captured(run, gpu):
-    """The capture lasts until the background threads have written one step, with the next still in flight."""
+    """The capture lasts until the background threads have written a step, and has values in flight."""
     run.watch(model := linear(gpu))
     x = gpu.tensor([1.0, 1.0])
     for _ in range(2):
@@ -150,16 +150,18 @@ def test_no_thread_touches_cuda_while_a_graph_is_captured(run, gpu):
         run.histogram("x", x)
         run.step()
         gpu.run()
+    run.log({"y": x[0]})
     gpu.capturing = True
     with run.phase("captured"):
-        run.log({"lr": 0.1})
+        for _ in range(1000):  # so many that the step starts adding up
+            run.log({"lr": 0.5})
         for call in (lambda: run.log({"y": x[0]}), lambda: run.histogram("x", x)):
             with pytest.raises(RuntimeError, match=r"after graph\.replay"):
                 call()
     run.step()
     eventually(lambda: points(run.dir))
     gpu.capturing = False
-    assert finish(run, gpu) == {"y": [(0, 3), (1, 3)], "lr": [(2, 0.1)]}
+    assert finish(run, gpu) == {"y": [(0, 3), (1, 3), (2, 1)], "lr": [(2, 0.5)]}
 
 
 def test_the_background_thread_samples_the_gpus_memory_without_cuda(run, gpu, monkeypatch):
