@@ -1,8 +1,8 @@
 """What distlog costs a real job: two gloo ranks, a DDP model of 300 parameter tensors, steps of 20 ms.
 
-A step computes for about half of that, and sleeps for the rest, as if it waited for a GPU. "Everything on"
-is `watch`, `iterate`, a `log` of 20 tensors and `step`, with all default outputs and samplers. Its cost is
-CPU time a step, as a share of 20 ms, in two parts (this needs Linux):
+The batch is scaled until a step computes for that long, so each call of distlog finds the CPU's caches cold.
+"Everything on" is `watch`, `iterate`, a `log` of 20 tensors and `step`, with all default outputs and
+samplers. Its cost is CPU time a step, as a share of 20 ms, in two parts (this needs Linux):
 
 - The training thread's. Steps with and without the tool alternate, on two equal models that swap roles
   half-way, and the figure is the median difference between neighbours. That cancels the step's own noise.

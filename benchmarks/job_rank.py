@@ -21,35 +21,43 @@ import distlog
 from benchmarks.job import STEP_SECONDS
 
 KEYS = [f"metric_{index}" for index in range(20)]
-BATCH = torch.ones(8, 8)
+WIDTH = 16
 
 
 class Trainer:
     def __init__(self):
-        self.model = DistributedDataParallel(
-            torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(150)))
-        )
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3, foreach=True)
-        self.pause = 0.0
+        layers = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(150)]
+        for layer in layers:
+            torch.nn.init.orthogonal_(layer.weight)  # or the gradients shrink to denormals, which are slow
+        self.model = DistributedDataParallel(torch.nn.Sequential(*layers))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-6, foreach=True)
+        self.batch = torch.randn(256, WIDTH)
 
-    def step(self, batch=BATCH):
-        loss = self.model(batch).square().mean()
+    def step(self, batch=None):
+        loss = self.model(self.batch if batch is None else batch).square().mean()
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        values = {key: loss * index for index, key in enumerate(KEYS)}
-        time.sleep(self.pause)
-        return values
+        return {key: loss * index for index, key in enumerate(KEYS)}
+
+
+def fit_the_batch(trainers):
+    """Scale it until a step takes `STEP_SECONDS`. Other load on the machine spares the quickest steps."""
+    for _ in range(8):
+        seconds = torch.tensor(sorted(durations(trainers[0].step, 8) + durations(trainers[1].step, 8))[2])
+        dist.all_reduce(seconds, dist.ReduceOp.MIN)
+        rows = round(len(trainers[0].batch) * (STEP_SECONDS / seconds.item()) ** 2)
+        trainers[0].batch = trainers[1].batch = torch.randn(max(rows, 1), WIDTH)
 
 
 @contextlib.contextmanager
 def with_distlog(trainer):
     with distlog.init("run") as run:
         run.watch(trainer.model, trainer.optimizer)
-        batches = iter(run.iterate(itertools.repeat(BATCH)))
+        batches = iter(run.iterate(itertools.repeat(trainer.batch)))
 
         def step():
-            run.log(trainer.step(next(batches)), n=len(BATCH))
+            run.log(trainer.step(next(batches)), n=len(trainer.batch))
             run.step()
 
         yield step
@@ -83,6 +91,10 @@ def durations(step, count, clock=time.perf_counter):
     return [end - start for start, end in itertools.pairwise(times)]
 
 
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
 def cpu_by_thread():
     """Seconds so far, by native id and name. On rank 0, TraceML's aggregator counts as one more thread."""
     names = {thread.native_id: thread.name for thread in threading.enumerate()}
@@ -91,7 +103,7 @@ def cpu_by_thread():
         with contextlib.suppress(OSError):  # it has just ended
             name = names.get(int(task.name)) or f"{(task / 'comm').read_text().strip()} (native)"
             seconds[int(task.name), name] = int((task / "schedstat").read_text().split()[0]) / 1e9
-    if dist.is_initialized() and dist.get_rank() == 0 and "traceml_ai" in sys.modules:
+    if dist.get_rank() == 0 and "traceml_ai" in sys.modules:
         children = psutil.Process().parent().parent().children()
         [aggregator] = (child for child in children if "aggregator_main" in " ".join(child.cmdline()))
         seconds[aggregator.pid, "aggregator (a process)"] = sum(aggregator.cpu_times()[:2])
@@ -126,7 +138,7 @@ def against_the_recipe(trainer, steps):
                 writer.add_scalar(key, value, run.current_step)
 
     def ours(values):
-        run.log(values, n=len(BATCH))
+        run.log(values, n=len(trainer.batch))
         run.step()
 
     seconds = {"recipe": [], "distlog": []}
@@ -143,14 +155,11 @@ def against_the_recipe(trainer, steps):
 
 
 def main(side, steps, folder):
-    earlier = {thread for thread, _ in cpu_by_thread()} - {threading.get_native_id()}
+    earlier = thread_ids() - {threading.get_native_id()}
     dist.init_process_group("gloo", timeout=timedelta(minutes=2))
     trainers = Trainer(), Trainer()
-    busy = torch.tensor(min(statistics.median(durations(trainer.step, 30)) for trainer in trainers))
-    dist.all_reduce(busy, dist.ReduceOp.MAX)
-    for trainer in trainers:
-        trainer.pause = max(0.0, STEP_SECONDS - busy.item())
-    own_threads = {thread for thread, _ in cpu_by_thread()} - earlier
+    fit_the_batch(trainers)
+    own_threads = thread_ids() - earlier
     if side == "recipe":
         result = against_the_recipe(trainers[0], int(steps))
     else:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import os
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -56,8 +57,14 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 def register_first_gradient_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
     """`tensor.register_hook`, but ahead of the hooks that the tensor already has."""
-    tensor.register_hook(hook)
     hooks: Any = tensor._backward_hooks
+    if hooks is None and type(tensor) is torch.Tensor and (node := tensor.grad_fn) is not None:
+        # The usual case, without the handle that takes most of `register_hook`'s time.
+        tensor._backward_hooks = OrderedDict(distlog=hook)
+        node._register_hook_dict(tensor)
+        return
+    tensor.register_hook(hook)
+    hooks = tensor._backward_hooks
     for key in list(hooks)[:-1]:
         hooks[key] = hooks.pop(key)
 

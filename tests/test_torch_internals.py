@@ -93,6 +93,14 @@ def test_a_first_gradient_hook_keeps_the_others_in_order_and_removable():
     assert order == ["first", "a", "c"]
 
 
+def test_a_first_gradient_hook_on_a_fresh_tensor_leaves_room_for_later_ones():
+    order, x = [], torch.ones((), requires_grad=True)
+    torch_internals.register_first_gradient_hook(y := x * 2, lambda _: order.append("first"))
+    y.register_hook(lambda gradient: order.append("later") or gradient * 3)
+    y.backward()
+    assert (order, x.grad) == (["first", "later"], 6)
+
+
 def test_removing_the_last_gradient_hook_unties_the_hooks_from_autograd():
     calls, x = [], torch.ones((), requires_grad=True)
     ours, theirs = (x.register_hook(lambda _, name=name: calls.append(name)) for name in ("ours", "theirs"))

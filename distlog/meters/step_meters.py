@@ -1,6 +1,7 @@
 """All that one rank logs during one step."""
 
 import math
+import operator
 from collections import deque
 
 from distlog.meters import inputs
@@ -28,7 +29,7 @@ class StepMeters:
 
     def arrived(self) -> bool:
         """Whether all values are on the host. From then on, any thread may take over."""
-        return all(call.arrived() for call in tuple(self._calls))
+        return all(map(_arrived, tuple(self._calls)))
 
     def add_up(self) -> None:
         """Move the calls whose values have arrived into `totals` and `histograms`."""
@@ -60,4 +61,5 @@ class StepMeters:
                 totals[name] = total.merge(Total(reduce, value, n, rank))
 
 
+_arrived = operator.methodcaller("arrived")
 _plain = str.__str__  # the text of a str subclass, such as an enum member

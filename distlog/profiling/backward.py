@@ -66,8 +66,9 @@ class BackwardTimer:
 
     @torch_internals.never_compiled
     def _end_own_work(self, backward_pass: int) -> None:
-        self._timeline.leave(backward_pass, to="wait" if self._under_ddp else None)
+        self._timeline.leave(backward_pass)
         if self._under_ddp:
+            self._timeline.enter("wait", backward_pass, at_once=True)
             torch_internals.after_backward_pass(partial(self._end_wait, backward_pass))
 
     @torch_internals.never_compiled

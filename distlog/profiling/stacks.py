@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from types import CodeType
 
 from distlog.profiling.frames import innermost_frame, is_library
 from distlog.record.messages import Stay
@@ -13,6 +14,7 @@ from distlog.transport.threads import start_thread
 
 # Uneven, so that they do not fall in with the steps. Drawing them would disturb the user's random state.
 _PAUSES = (0.031, 0.047, 0.023, 0.059, 0.041, 0.019, 0.053)
+_Place = tuple[CodeType, int] | None
 
 
 class StackSampler:
@@ -23,34 +25,40 @@ class StackSampler:
     ) -> None:
         self._training_thread = thread
         self._position = position
-        self._samples: deque[Stay] = deque(maxlen=1000)
-        self._stop = threading.Event()
+        self._samples: deque[tuple[tuple[int, str], _Place, float]] = deque(maxlen=1000)
+        self._running = threading.Lock()  # waiting on an Event instead takes twice the CPU
+        self._running.acquire()
         self._thread = start_thread("stacks", self._run)
 
     def take(self) -> list[Stay]:
         """The seconds at each line, by step and phase, since the last call."""
         seconds: defaultdict[tuple[int, str, str], float] = defaultdict(float)
         for _ in range(len(self._samples)):
-            stay = self._samples.popleft()
-            seconds[stay.step, stay.phase, stay.line] += stay.seconds
+            position, place, duration = self._samples.popleft()
+            seconds[(*position, _describe(place))] += duration
         return [Stay(*where, total) for where, total in seconds.items()]
 
     def close(self) -> None:
-        self._stop.set()
+        self._running.release()
         self._thread.join(1)
 
     def _run(self) -> None:
         last = time.monotonic()
         for pause in itertools.cycle(_PAUSES):
-            if self._stop.wait(pause):
+            if self._running.acquire(timeout=pause):
                 return
             before, last = last, time.monotonic()
-            self._samples.append(Stay(*self._position(), self._line(), last - before))
+            self._samples.append((self._position(), self._place(), last - before))
 
-    def _line(self) -> str:
+    def _place(self) -> _Place:
         frame = innermost_frame(self._training_thread())
         while frame is not None and is_library(frame.f_code.co_filename):
             frame = frame.f_back
-        if frame is None:
-            return ""
-        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
+        return None if frame is None else (frame.f_code, frame.f_lineno)
+
+
+def _describe(place: _Place) -> str:
+    if place is None:
+        return ""
+    code, line = place
+    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}"

@@ -1,6 +1,7 @@
 """What this rank uses of its machine."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -18,7 +19,7 @@ class SystemSampler:
         self._counters = self._read_counters()
 
     def sample(self, *, find_workers: bool = True) -> dict[str, float]:
-        """Finding new workers reads every process of the host, so it need not be done each time."""
+        """Finding new workers is the dearest part, and need not be done each time."""
         now, counters = time.monotonic(), self._read_counters()
         elapsed = max(now - self._time, 1e-3)
         values = {
@@ -56,7 +57,7 @@ class SystemSampler:
         """The processes that this rank has started, which are mostly its DataLoader's."""
         known, since_found = self._worker_cpu, self._time - self._workers_found
         cpu, memory = {}, 0
-        for worker in self._process.children(recursive=True) if find else known:
+        for worker in _descendants(self._process) if find else known:
             with contextlib.suppress(psutil.Error):  # it has just ended
                 cpu[worker] = sum(worker.cpu_times()[:2])
                 memory += worker.memory_info().rss
@@ -76,6 +77,20 @@ class SystemSampler:
             "busiest_worker_percent": max(percents, default=0),
             "workers_memory_bytes": memory,
         }
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    """psutil reads every process of the host for this, which takes tens of milliseconds on a large one."""
+    tasks = f"/proc/{process.pid}/task"
+    if not os.path.exists(f"{tasks}/{process.pid}/children"):
+        return process.children(recursive=True)
+    found = []
+    for thread in os.listdir(tasks):
+        with contextlib.suppress(OSError), open(f"{tasks}/{thread}/children", "rb", buffering=0) as file:
+            for pid in file.read().split():
+                with contextlib.suppress(OSError, psutil.Error):  # it has just ended
+                    found += [child := psutil.Process(int(pid)), *_descendants(child)]
+    return found
 
 
 def gpu_in_use() -> torch.device | None:

@@ -1,6 +1,7 @@
 """The phase that the training thread is in, from moment to moment."""
 
 import time
+from typing import Any
 
 import torch
 
@@ -8,6 +9,10 @@ from distlog.profiling.caller import caller
 from distlog.profiling.clocks import CudaClock, Lap
 
 _MAX_UNSETTLED = 1024
+
+
+# An open phase, who entered it, and the span around it. The outermost, `other`, has neither.
+_Span = tuple[str, object, Any]
 
 
 class Timeline:
@@ -23,48 +28,44 @@ class Timeline:
         self._gpu: CudaClock | None = None
         self._booked_until = time.perf_counter()
         self._lap = Lap()
-        self._spans: list[tuple[str, object]] = [("other", self)]  # each open phase, and who entered it
+        self._innermost: _Span = ("other", None, None)
 
     @property
     def phase(self) -> str:
-        return self._spans[-1][0]
+        return self._innermost[0]
 
     def on_training_thread(self) -> bool:
         return caller.thread is self.thread
 
-    def enter(self, phase: str, owner: object) -> None:
-        self._book(self._spans[-1][0])
-        self._spans.append((phase, owner))
+    def enter(self, phase: str, owner: object, *, at_once: bool = False) -> None:
+        """`at_once` says that the phase has only just changed, which saves reading the clock."""
+        if not at_once:
+            self._book(self._innermost[0])
+        self._innermost = phase, owner, self._innermost
 
-    def enter_nested(self, *spans: tuple[str, object]) -> None:
-        """Enter each phase for its owner, with one reading of the clock."""
-        self._book(self._spans[-1][0])
-        self._spans += spans
-
-    def leave(self, owner: object, *, to: str | None = None) -> None:
-        """Close the latest span that `owner` entered, if there is one, or let it go on in the phase `to`."""
-        spans = self._spans
-        index = len(spans) - 1
-        while index and spans[index][1] != owner:
-            index -= 1
-        if index:
-            self._book(spans[-1][0])
-            spans[index : index + 1] = [(to, owner)] if to else ()
+    def leave(self, owner: object) -> None:
+        """Close the latest span that `owner` entered, if there is one."""
+        if self.is_open(owner):
+            self._book(self._innermost[0])
+            self._innermost = _without(self._innermost, owner)
 
     def claim(self, phase: str) -> None:
         """Book the time since the latest change to `phase`, unless an open phase has it."""
-        self._book(self.phase if len(self._spans) > 1 else phase)
+        self._book(self.phase if self._innermost[2] else phase)
 
     def is_open(self, owner: object) -> bool:
-        for _, other in self._spans:  # noqa: SIM110 - `any` and a generator take three times as long
-            if other == owner:
-                return True
-        return False
+        span = self._innermost
+        while span and span[1] != owner:
+            span = span[2]
+        return span is not None
 
     def end_lap(self) -> Lap:
-        self._book(self._spans[-1][0])
-        if len(self._spans) > 1:  # an exception in backward or in the optimizer leaves its span open
-            self._spans[1:] = [span for span in self._spans if isinstance(span[1], Phase)]
+        self._book(self._innermost[0])
+        _, owner, outer = self._innermost
+        while outer:  # an exception in backward or in the optimizer leaves its span open
+            if not isinstance(owner, Phase):
+                self._innermost = _without(self._innermost, owner)
+            _, owner, outer = outer
         self.thread = caller.thread
         self.raised_in.clear()
         lap, self._lap = self._lap, Lap()
@@ -92,27 +93,35 @@ class Timeline:
                 self._gpu.settle()
 
 
+def _without(span: _Span, owner: object) -> _Span:
+    phase, its_owner, outer = span
+    return outer if its_owner == owner else (phase, its_owner, _without(outer, owner))
+
+
 class Phase:
     """A `with` block. It works on the timeline's fields, as each call would add a tenth to its cost."""
 
-    __slots__ = ("_span", "_timeline")
+    __slots__ = ("_name", "_timeline")
 
     def __init__(self, timeline: Timeline, name: str) -> None:
         self._timeline = timeline
-        self._span = name, self
+        self._name = name
 
     def __enter__(self) -> None:
         timeline = self._timeline
         if caller.thread is timeline.thread:
-            timeline._book(timeline._spans[-1][0])
-            timeline._spans.append(self._span)
+            outer = timeline._innermost
+            timeline._book(outer[0])
+            timeline._innermost = self._name, self, outer
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         timeline = self._timeline
         if caller.thread is timeline.thread:
             if error is not None and not isinstance(error, StopIteration):
-                timeline.raised_in.setdefault(id(error), self._span[0])
-            if timeline._spans[-1] is self._span:
-                timeline._book(timeline._spans.pop()[0])
+                timeline.raised_in.setdefault(id(error), self._name)
+            phase, owner, outer = timeline._innermost
+            if owner is self:
+                timeline._book(phase)
+                timeline._innermost = outer
             else:
                 timeline.leave(self)

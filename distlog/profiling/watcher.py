@@ -79,16 +79,13 @@ class Watcher:
             self._not_yet_called.remove(id(module))
             self.hidden_waits |= self._shards.watch(module)
         # An evaluation pass belongs to the phase that the user has put around it.
-        spans: list[tuple[str, object]] = []
-        if torch.is_grad_enabled() or self._timeline.phase == "other":
-            spans.append(("forward", module))
+        if timed := torch.is_grad_enabled() or self._timeline.phase == "other":
+            self._timeline.enter("forward", module)
         if isinstance(module, DistributedDataParallel):
             self._backward.keep_last_gradient_hook(module)
-            spans.append(("wait", _BROADCAST))
+            self._timeline.enter("wait", _BROADCAST, at_once=timed)
         elif (ddp := torch_internals.enclosing_ddp()) is not None:
             self._watch_module(ddp)  # the user has watched `ddp.module`, or the model before wrapping it
-        if spans:
-            self._timeline.enter_nested(*spans)
 
     def _after_broadcast(self, *_: object) -> None:
         self._timeline.leave(_BROADCAST)
