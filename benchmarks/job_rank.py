@@ -95,6 +95,10 @@ def thread_ids():
     return {thread.id for thread in psutil.Process().threads()}
 
 
+def cpu_seconds(task):
+    return int((task / "schedstat").read_text().split()[0]) / 1e9
+
+
 def cpu_by_thread():
     """Seconds so far, by native id and name. On rank 0, TraceML's aggregator counts as one more thread."""
     names = {thread.native_id: thread.name for thread in threading.enumerate()}
@@ -102,11 +106,12 @@ def cpu_by_thread():
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):  # it has just ended
             name = names.get(int(task.name)) or f"{(task / 'comm').read_text().strip()} (native)"
-            seconds[int(task.name), name] = int((task / "schedstat").read_text().split()[0]) / 1e9
+            seconds[int(task.name), name] = cpu_seconds(task)
     if dist.get_rank() == 0 and "traceml_ai" in sys.modules:
         children = psutil.Process().parent().parent().children()
         [aggregator] = (child for child in children if "aggregator_main" in " ".join(child.cmdline()))
-        seconds[aggregator.pid, "aggregator (a process)"] = sum(aggregator.cpu_times()[:2])
+        tasks = Path(f"/proc/{aggregator.pid}/task").iterdir()
+        seconds[aggregator.pid, "aggregator (a process)"] = sum(map(cpu_seconds, tasks))
     return seconds
 
 

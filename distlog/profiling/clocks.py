@@ -36,7 +36,7 @@ class CudaClock:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._index = device.index  # `current_stream` takes much longer to check a device
         self._readings: deque[tuple[torch.cuda.Event, Lap, str]] = deque()
         self._spare: list[torch.cuda.Event] = []
         self._last = self._record()
@@ -48,9 +48,9 @@ class CudaClock:
             lap.unsettled += 1
 
     def settle(self) -> None:
-        if torch.cuda.is_current_stream_capturing():
+        if not self._readings or torch.cuda.is_current_stream_capturing() or not self._last.query():
             return
-        while self._readings and self._readings[0][0].query() and self._last.query():
+        while self._readings and self._readings[0][0].query():
             event, lap, phase = self._readings.popleft()
             lap.unsettled -= 1
             elapsed = self._last.elapsed_time(event) / 1e3
@@ -62,5 +62,5 @@ class CudaClock:
 
     def _record(self) -> torch.cuda.Event:
         event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event.record(torch.cuda.current_stream(self._index))
         return event

@@ -63,7 +63,11 @@ class Profiler:
         """Book the time inside a `with` block to `name`, less that of the phases nested in it."""
         if is_dynamo_compiling():  # timing part of a graph would break it
             return contextlib.nullcontext()
-        return self._phases.get(name) or self._new_phase(name)
+        try:
+            return self._phases[name]
+        except KeyError:
+            pass  # outside this block, a bad name's error does not show this one as its context
+        return self._new_phase(name)
 
     @property
     def k(self) -> int:

@@ -63,6 +63,21 @@ def test_values_of_one_call_do_not_round_each_other(autocast):
     assert results(call) == {name: value.item() for name, value in values.items()}
 
 
+@pytest.mark.parametrize(
+    "other", [torch.tensor(2**53 + 1), torch.tensor([2.0]), torch.tensor(True), 7], ids=range(4)
+)
+def test_one_value_unlike_the_rest_keeps_its_type(other):
+    found = results(log(reduce="sum", first=torch.tensor(0.5), other=other, last=torch.tensor(1.5)))
+    expected = (other.item() if isinstance(other, torch.Tensor) else other) * 1
+    assert (found, type(found["other"])) == ({"first": 0.5, "other": expected, "last": 1.5}, type(expected))
+
+
+def test_a_dict_of_floats_may_be_reused_after_the_call():
+    call = capture(values := {"x": 1.0}, 1, "mean")
+    values["x"] = 9.0
+    assert results(call) == {"x": 1}
+
+
 def test_integer_sums_stay_exact_past_64_bits():
     assert results(*[log(reduce="sum", x=torch.tensor(2**62 + 1))] * 8) == {"x": 2**65 + 8}
 
@@ -136,8 +151,9 @@ def test_an_enum_member_as_key_becomes_its_text():
     ids=lambda value: type(value).__name__,
 )
 def test_a_bad_value_names_its_key_and_the_cure(value, cure):
-    with pytest.raises((TypeError, ValueError), match=f"'bad'.*{cure}"):
-        log(before=torch.ones(1), bad=value, after=torch.ones(1))
+    for good in torch.ones(1), torch.ones(()), 1.0:
+        with pytest.raises((TypeError, ValueError), match=f"'bad'.*{cure}"):
+            log(before=good, bad=value, after=good)
 
 
 @pytest.mark.parametrize("n", [-1, -0.5, math.nan, math.inf, torch.tensor(-1), "3", None, torch.ones(2)])

@@ -133,5 +133,19 @@ def copy_and_fail(rank):
     return phases, profiler.timeline.phase
 
 
+def count_gradient_hooks(rank):
+    profiler, ddp = Profiler(), DistributedDataParallel(Model(Sleep(), []))
+    profiler.watch(ddp)
+    for _ in range(2):
+        ddp(torch.ones(3, 4)).sum().backward()
+    watching = sum(parameter._backward_hooks is not None for parameter in ddp.parameters())
+    profiler.watcher.detach()
+    return watching, sum(parameter._backward_hooks is not None for parameter in ddp.parameters())
+
+
+def test_one_parameter_keeps_a_hook_after_the_first_pass_and_none_after_detach():
+    assert run_ranks(1, count_gradient_hooks) == [(1, 0)]
+
+
 def test_neither_a_copy_nor_an_exception_leaves_a_trace():
     assert run_ranks(2, copy_and_fail) == [({"other"}, "other")] * 2

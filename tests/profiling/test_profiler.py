@@ -83,6 +83,17 @@ def test_a_phase_may_span_steps(profiler):
     assert profiler.timeline.phase == "other"
 
 
+def test_phases_may_end_out_of_order(profiler):
+    first, second, third = map(profiler.phase, "abc")
+    for phase in first, second, third:
+        phase.__enter__()
+    seen = []
+    for phase in second, second, third, first:  # as generators that hold one open can make them
+        phase.__exit__(None, None, None)
+        seen.append(profiler.timeline.phase)
+    assert seen == ["c", "c", "a", "other"]
+
+
 def test_other_threads_book_nothing(profiler, model):
     def prefetch():
         for x in profiler.iterate([X]):

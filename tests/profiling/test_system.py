@@ -1,4 +1,5 @@
 import sys
+import threading
 import time
 
 import psutil
@@ -20,6 +21,22 @@ def test_a_sample_sees_this_process_and_its_workers():
     assert sample["workers_memory_bytes"] > 1e6
     assert sample["memory_bytes"] > 1e7
     assert sample["cpu_percent"] > 0
+
+
+def test_workers_are_found_under_any_thread_and_at_any_depth():
+    sampler, found = SystemSampler(), []
+    before = sampler.sample()["workers"]
+
+    def start_a_parent():
+        parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {BUSY_WORKER!r}])"
+        with started(sys.executable, "-c", parent, stdin=-1) as worker:
+            worker.stdout.readline()
+            found.append(sampler.sample()["workers"])
+
+    thread = threading.Thread(target=start_a_parent)
+    thread.start()
+    thread.join(60)
+    assert found == [before + 2]
 
 
 def test_what_the_system_hides_is_left_out(monkeypatch):
