@@ -10,6 +10,7 @@ samplers. Its cost is CPU time a step, as a share of 20 ms, in two parts (this n
 
 TraceML gets the same job under `traceml run --mode=summary`, and its aggregator process counts towards
 rank 0. Its figure is a lower bound: it logs no values, and its global patches also slow the plain steps.
+The floor is hooks that do nothing, around forward, backward and the optimizer, and one stack of the tensors.
 
 The percentiles compare stretches with everything on against those before and after, with no run open.
 
@@ -35,8 +36,8 @@ LIMITS = (2, 1.5)  # per cent, by rank
 
 def measure(steps=500):
     yield from log_and_step(steps)
-    yield from everything_on("distlog", steps)
-    yield from everything_on("traceml", steps)
+    for tool in "distlog", "traceml", "floor":
+        yield from everything_on(tool, steps)
 
 
 def log_and_step(steps):

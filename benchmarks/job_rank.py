@@ -76,6 +76,29 @@ def with_traceml(trainer):
     yield step
 
 
+@contextlib.contextmanager
+def with_the_floor(trainer):
+    def nothing(*_):
+        pass
+
+    def hook_output(_module, _inputs, output):
+        output.register_hook(nothing)
+
+    def step():
+        values = trainer.step()
+        with torch.no_grad():
+            torch.stack(list(values.values())).tolist()
+
+    with (
+        trainer.model.register_forward_pre_hook(nothing),
+        trainer.model.module.register_forward_pre_hook(nothing),
+        trainer.model.register_forward_hook(hook_output),
+        trainer.optimizer.register_step_pre_hook(nothing),
+        trainer.optimizer.register_step_post_hook(nothing),
+    ):
+        yield step
+
+
 def check_record(run):
     if run.rank == 0:
         stored = distlog.read(run.dir)
@@ -117,7 +140,7 @@ def cpu_by_thread():
 
 def everything_on(tool, trainers, steps, own_threads):
     cpu, on, off, extra = Counter(), [], [], []
-    steps_off = steps // 2 if tool is with_distlog else 0  # TraceML cannot be closed
+    steps_off = steps // 2 if tool is with_distlog else 0
     for trainer, plain in trainers, trainers[::-1]:
         off += durations(trainer.step, steps_off)
         with tool(trainer) as step:
@@ -168,7 +191,7 @@ def main(side, steps, folder):
     if side == "recipe":
         result = against_the_recipe(trainers[0], int(steps))
     else:
-        tool = {"distlog": with_distlog, "traceml": with_traceml}[side]
+        tool = {"distlog": with_distlog, "traceml": with_traceml, "floor": with_the_floor}[side]
         result = everything_on(tool, trainers, int(steps), own_threads)
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(result))
     dist.barrier()

@@ -51,6 +51,7 @@ class StepMeters:
             if not 0 < n < math.inf:
                 return
         totals, reduce, rank = self.totals, call.reduce, self._rank
+        # Multiplying by `n`, even where it is 1, turns a bool into an int.
         adds = reduce in ("mean", "sum")
         for name, value in call.values().items():
             if (total := totals.get(name)) is None:
@@ -58,7 +59,7 @@ class StepMeters:
             elif adds:  # as `merge` would, in a third of the time
                 totals[name] = Total(reduce, total.value + value * n, total.weight + n, rank)
             else:
-                totals[name] = total.merge(Total(reduce, value, n, rank))
+                totals[name] = total.merge(Total(reduce, value * n, n, rank))
 
 
 _arrived = operator.methodcaller("arrived")

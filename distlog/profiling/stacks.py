@@ -39,7 +39,8 @@ class StackSampler:
         return [Stay(*where, total) for where, total in seconds.items()]
 
     def close(self) -> None:
-        self._running.release()
+        if self._running.locked():
+            self._running.release()
         self._thread.join(1)
 
     def _run(self) -> None:

@@ -72,6 +72,20 @@ def test_one_value_unlike_the_rest_keeps_its_type(other):
     assert (found, type(found["other"])) == ({"first": 0.5, "other": expected, "last": 1.5}, type(expected))
 
 
+@pytest.mark.parametrize("reduce", ["sum", "min", "max", "last"])
+def test_a_bool_is_an_integer(reduce):
+    found = results(*(log(reduce=reduce, x=torch.tensor(x), y=torch.tensor(not x)) for x in (True, False)))
+    assert set(map(type, found.values())) == {int}
+
+
+def test_a_value_may_be_logged_inside_a_transform_or_inference_mode():
+    calls = []
+    torch.func.grad(lambda x: calls.append(log(grad=x * 2)) or x)(torch.tensor(1.0))
+    with torch.inference_mode():
+        calls.append(log(inside=(inferred := torch.tensor(3.0))))
+    assert results(*calls, log(outside=inferred)) == {"grad": 2, "inside": 3, "outside": 3}
+
+
 def test_a_dict_of_floats_may_be_reused_after_the_call():
     call = capture(values := {"x": 1.0}, 1, "mean")
     values["x"] = 9.0
