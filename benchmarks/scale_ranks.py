@@ -1,0 +1,125 @@
+"""The simulated ranks of benchmarks/scale.py."""
+
+import statistics
+import time
+
+import numpy as np
+from msgspec import structs
+
+from distlog.courier import TICK_SECONDS
+from distlog.profiling.system import SystemSampler
+from distlog.record import codec
+from distlog.record.entries import RankInfo, Sample, Step
+from distlog.record.messages import Report, Status, Stay
+from distlog.record.values import Total
+from distlog.transport import handshake
+from distlog.transport.bundles import Bundle, Parcel, decode_bundle, decode_receipt, join
+from distlog.transport.link import CHILD, Link
+from distlog.transport.store import Meeting
+
+STEP_SECONDS = 0.1
+STEPS_A_TICK = round(TICK_SECONDS / STEP_SECONDS)
+KEYS = [f"train/metric_{index}" for index in range(20)]
+PHASES = {
+    "data": 0.005,
+    "forward": 0.025,
+    "backward": 0.04,
+    "optimizer": 0.004,
+    "other": 0.001,
+    "wait": 0.025,
+}
+VITALS = {name: float(value) for name, value in SystemSampler().sample().items()}
+
+
+def slow_rank(size):
+    return size * 2 // 3
+
+
+class Branch:
+    """One of rank 0's children, with all the ranks below it."""
+
+    def __init__(self, tree, rank, slow_from):
+        self.rank, self.size, self.slow_from = rank, tree.size, slow_from
+        self.ranks = [other for other in range(rank, tree.size) if rank in (other, *tree.leaders(other))]
+        self.random = np.random.default_rng(rank)
+        # The real merge makes one step. Repeating it for every step would take many cores.
+        whole = bundle_of(tree, rank, steps=[0])
+        self.step = whole.steps[0] if whole.steps else step_of(rank, 0)
+
+    def connect(self, store, stop):
+        token, _ = handshake.call(store, 0, self.rank, "127.0.0.1", handshake.polling(stop, 0, lambda: True))
+        self.link = Link(Meeting(store, token, stop), CHILD, "127.0.0.1")
+
+    def play(self, began, steps, stop):
+        ticks = steps // STEPS_A_TICK
+        for tick in range(ticks):
+            message = codec.encode(self.bundle(tick, closing=tick == ticks - 1))
+            if stop.wait(began + (tick + 1) * TICK_SECONDS - time.time()):
+                break
+            assert not decode_receipt(self.link.exchange(message)).refused
+        self.link.release()
+
+    def bundle(self, tick, closing):
+        numbers = range(tick * STEPS_A_TICK, (tick + 1) * STEPS_A_TICK)
+        steps = [
+            structs.replace(self.step, step=n, wall_time=time.time(), times=self.times(n)) for n in numbers
+        ]
+        stays = packed_stays(numbers)
+        reports = (codec.encode(report_of(rank, tick, stays, closing=closing)) for rank in self.ranks)
+        return Bundle(
+            [Parcel(rank, tick, [report], True) for rank, report in zip(self.ranks, reports, strict=True)],
+            steps,
+        )
+
+    def times(self, step):
+        seconds = np.array([*PHASES.values()])[:, None] * self.random.normal(
+            1, 0.02, (len(PHASES), len(self.ranks))
+        )
+        seconds[0] += 0.02 * (step >= self.slow_from) * (np.array(self.ranks) == slow_rank(self.size))
+        seconds[-1] = STEP_SECONDS - seconds[:-1].sum(axis=0)
+        return dict(zip(PHASES, (seconds.clip(1e-6) * 1e6).astype(int).tolist(), strict=True))
+
+
+def step_of(rank, step):
+    totals = {key: Total("mean", 32.0 * rank, 32, rank) for key in KEYS}
+    return Step(step, 0.0, [rank], totals, times={phase: [round(s * 1e6)] for phase, s in PHASES.items()})
+
+
+def packed_stays(steps):
+    """As many as 25 samples a second give."""
+    phases = ("forward", "backward", "wait")
+    stays = [Stay(step, phase, "model.py:188 in forward", 0.04) for step in steps for phase in phases]
+    return codec.encode(stays[:12])
+
+
+def report_of(rank, tick, stays, **fields):
+    step = (tick + 1) * STEPS_A_TICK
+    return Report(
+        step,
+        Status(step, "forward", tick),
+        info=None if tick else RankInfo(rank, f"node-{rank // 8}", rank, f"cuda:{rank % 8}"),
+        samples=[Sample(rank, step, time.time(), VITALS)] if tick % 10 == 9 else [],
+        stays=stays,
+        vitals=codec.encode(VITALS) if tick % 2 else b"",
+        **fields,
+    )
+
+
+def offers_to(tree, rank, steps):
+    own = report_of(rank, 1, packed_stays(steps), steps=[step_of(rank, step) for step in steps])
+    below = [bundle_of(tree, child, steps) for child in tree.children(rank)]
+    return [Bundle([Parcel(rank, 0, [codec.encode(own)])]), *below]
+
+
+def bundle_of(tree, rank, steps):
+    return join(offers_to(tree, rank, steps))
+
+
+def leader_seconds(tree, rank):
+    """A leader's CPU time a second for unpacking, adding up and packing."""
+    messages, seconds = list(map(codec.encode, offers_to(tree, rank, range(STEPS_A_TICK)))), []
+    for _ in range(20):
+        began = time.process_time()
+        codec.encode(join(list(map(decode_bundle, messages))))
+        seconds.append(time.process_time() - began)
+    return statistics.median(seconds) / TICK_SECONDS
