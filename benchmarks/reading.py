@@ -1,0 +1,151 @@
+"""The command's start, reading a long run, and what the run record costs. The runs are made up.
+
+- `distlog --help` and `python -c "import torch"` are timed as new processes, in turns.
+- A run of a million steps and one key is written as a record and, by distlog's own sink, as an event file with
+  nothing else in it. Each side opens its files anew, from the page cache, and gives all points as a list.
+  TensorBoard runs without TensorFlow, as PyTorch's users have it, and so checks its checksums in Python.
+- Bytes are those of runs with 20 keys, each with a spread over ranks, and six phases. The values' bytes are
+  kept for ever; the ranks' times are thinned when they pass their bound.
+- The writer's share is the CPU time of `RecordSink.write` over the job's time, with a batch each 0.5 s and a
+  sample of 15 values from each rank every 5 s. The wide job runs until well after it has begun to thin.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from itertools import islice
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import distlog
+from benchmarks.harness import Figure, medians
+from distlog.record.entries import Roll, Sample, Scalars
+from distlog.record.history import History
+from distlog.report.analysis import analysis_of_run
+from distlog.sinks.tensorboard import TensorBoardSink
+from tests.record.synthetic import made_up_steps, open_sink, write_run
+
+LONG, WIDE_RANKS, WIDE_STEPS, KEYS = 1_000_000, 1024, 100_000, 20
+SAMPLE = {f"measure_{index}_bytes": index * 1.1 for index in range(15)}
+
+
+def measure():
+    yield _start()
+    for part in (_long_run, _bytes, _writer, _wide_run):
+        with tempfile.TemporaryDirectory() as folder:
+            yield from part(Path(folder))
+
+
+def _start():
+    def run(*command):
+        return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+    ours = run(Path(sys.executable).with_name("distlog"), "--help")
+    took = medians({"ours": ours, "torch": run(sys.executable, "-c", "import torch")}, rounds=7)
+    detail = f"{took['ours']:.2f} s against {took['torch']:.2f} s"
+    return Figure(
+        "distlog --help, over import torch", took["ours"] / took["torch"], at_most=0.2, detail=detail
+    )
+
+
+def _long_run(folder):
+    points = distlog.read(write_run(folder, ranks=2, steps=LONG, keys=1, batch=25)).scalar("loss")
+    events = TensorBoardSink(folder, folder / "tensorboard", "1")
+    for first in range(0, LONG, 10_000):
+        events.write(
+            [Scalars(step, wall, {"loss": value}) for step, value, wall in points[first : first + 10_000]]
+        )
+    events.close()
+    last = points[-1].value
+    del points  # or both sides' garbage collections would go through them
+
+    def check(found):
+        assert (len(found), found[-1].step) == (LONG, LONG - 1)
+        assert abs(found[-1].value - last) < 1e-6
+
+    def theirs():
+        check(EventAccumulator(str(folder / "tensorboard"), {"scalars": 0}).Reload().Scalars("loss"))
+
+    took = medians({"ours": lambda: check(distlog.read(folder).scalar("loss")), "theirs": theirs}, rounds=3)
+    what = "read of a million steps' loss, against EventAccumulator"
+    detail = f"{took['ours']:.2f} s against {took['theirs']:.1f} s"
+    yield Figure(what, took["theirs"] / took["ours"], at_least=10, detail=detail)
+
+
+def _bytes(folder):
+    for ranks in (2, 8, WIDE_RANKS):
+        run, steps = write_run(folder / str(ranks), ranks=ranks, steps=2000, keys=KEYS, batch=5), 2000
+        assert not History(run).thinned
+        times = _size(run, "full") - sum(len(table.rows) for table in History(run).readings)
+        detail = f"and {times / steps:,.0f} B of the ranks' times"
+        yield Figure(
+            f"a step's values on disk, {ranks:,} ranks",
+            _size(run, "bin", "values") / steps,
+            "B",
+            detail=detail,
+        )
+
+
+def _writer(folder):
+    share = _share_of_a_core(folder / "small", ranks=2, steps=25_000, batch=25)
+    yield Figure("the record's writer, 2 ranks, 20 ms steps", 100 * share, "%", detail="of a core")
+    share = _share_of_a_core(folder / "wide", WIDE_RANKS, steps=12_000, batch=5)
+    yield Figure(
+        "the record's writer, 1,024 ranks, 10 steps a second", 100 * share, "%", at_most=3, detail="of a core"
+    )
+
+    sink = open_sink(folder / "wide", WIDE_RANKS, start_step=12_000)
+    batches = list(_batches(WIDE_RANKS, range(12_000, 12_300), 5))
+    tracemalloc.start()
+    for batch in batches:
+        sink.write(batch)
+    yield Figure("its memory at the peak", tracemalloc.get_traced_memory()[1] / 1e6, "MB", at_most=30)
+    tracemalloc.stop()
+
+
+def _share_of_a_core(folder, ranks, steps, batch):
+    sink, seconds = open_sink(folder, ranks), 0.0
+    for entries in _batches(ranks, range(steps), batch):
+        began = time.thread_time()
+        sink.write(entries)
+        seconds += time.thread_time() - began
+    assert History(folder).latest["loss"].step == steps - 1
+    return seconds / (steps / batch * 0.5)
+
+
+def _batches(ranks, steps, size):
+    made, number = made_up_steps(ranks, steps, keys=KEYS), 0
+    while batch := list(islice(made, size)):
+        number, last = number + 1, batch[-1]
+        samples = [Sample(rank, last.step, last.wall_time, SAMPLE) for rank in range(number % 10, ranks, 10)]
+        yield [*batch, *samples, Roll(last.wall_time)]
+
+
+def _wide_run(folder):
+    write_run(
+        folder, ranks=WIDE_RANKS, steps=WIDE_STEPS, keys=KEYS, straggler=(7, 99_000), spike=(9, 777), batch=10
+    )
+    began = time.perf_counter()
+    history = History(folder)
+    overview, curves = history.overview(1000), [history.curve(tag) for tag in history.tags]
+    analysis = analysis_of_run(history)
+    seconds = time.perf_counter() - began
+    assert [len(curve.steps) for curve in curves] == [WIDE_STEPS] * KEYS
+    assert [finding.ranks for finding in analysis.findings] == [(7,)]
+    assert overview.peak_own[overview.last.searchsorted(777), 9] > 2
+    yield Figure("overview, 20 curves and verdict, 1,024 ranks, 100,000 steps", seconds, "s", at_most=10)
+    detail = f"{WIDE_STEPS - history.thinned_before:,} steps in full"
+    yield Figure(
+        "its per-rank data",
+        _size(folder, "full", "excerpt", "summary") / 2**20,
+        "MiB",
+        at_most=160,
+        detail=detail,
+    )
+
+
+def _size(folder, *suffixes):
+    return sum(path.stat().st_size for suffix in suffixes for path in folder.glob(f"record/*.{suffix}"))
