@@ -60,11 +60,11 @@ class Attempt:
 
     @property
     def keys(self) -> set[str]:
-        return {*self._index, *(key for chunk in self.open.values() for key in chunk.keys)}
+        return {*self._index, *(key for chunk in self.open.values() for key in chunk.last_steps)}
 
     def last_step(self, key: str) -> int:
         """The key's highest, whether it is superseded or not."""
-        in_open = (chunk.keys[key].last_step for chunk in self.open.values() if key in chunk.keys)
+        in_open = (chunk.last_steps[key] for chunk in self.open.values() if key in chunk.last_steps)
         return max((*self._index.get(key, array("q"))[2::3], *in_open))
 
     def cells(self, key: str, since: float = -math.inf) -> Cells:
@@ -73,7 +73,9 @@ class Attempt:
         places = {index[at]: index[at + 1] for at in range(0, len(index), 3) if index[at + 2] >= since}
         stored = files.frames_at(self._values, list(places.values()), _decode_column)
         columns = dict(zip(places, stored, strict=True))
-        columns |= {number: chunk.column(key) for number, chunk in self.open.items() if key in chunk.keys}
+        columns |= {
+            number: chunk.column(key) for number, chunk in self.open.items() if key in chunk.last_steps
+        }
         return Cells([columns[chunk] for chunk in sorted(columns)], self.clocks(sorted(columns)))
 
     def points(self, key: str, since: float = -math.inf) -> Points:

@@ -1,5 +1,6 @@
 """A chunk: some minutes of a run. It grows in a journal, and is then sealed: stored for quick reading."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -27,6 +28,7 @@ from distlog.record.values import Histogram, Number, Total
 
 Note = RankInfo | Roll | Finding | Line | Trouble
 Detail = Slab | Stretches | Readings
+Spreads = dict[str, tuple[Number, Number]]
 Histograms = tuple[int, dict[str, Histogram]]
 
 
@@ -37,7 +39,7 @@ class Part(Struct, frozen=True, tag="part", omit_defaults=True):
     wall_time: float
     ranks: Runs
     totals: dict[str, Total] = {}
-    spreads: dict[str, tuple[Number, Number]] = {}
+    spreads: Spreads = {}
     histograms: dict[str, Histogram] = {}
 
 
@@ -86,32 +88,17 @@ class Packer:
             self._order = None if ranks == in_order else sorted(range(len(ranks)), key=ranks.__getitem__)
 
 
-class _Key:
-    def __init__(self) -> None:
-        self.cells = bytearray()
-        self.length = 0
-        self.integers: dict[int, int] = {}
-        self.last_step = -(2**63)
-
-    def add(self, row: int, step: int, kind: int, value: Number, *rest: Number) -> None:
-        if isinstance(value, int):
-            kind += INTEGER
-            if abs(value) > EXACT:
-                self.integers[self.length], value = value, 0
-        self.cells += CELL.pack(row - self.length, kind, value, *rest)
-        self.length += 1
-        if step > self.last_step:  # `max` would take as long as all the rest
-            self.last_step = step
-
-
 class Chunk:
     """Sorts a journal's entries as they come, so that sealing is quick. The writer and readers share this."""
 
     def __init__(self) -> None:
         self.notes: list[Note] = []
-        self.keys: defaultdict[str, _Key] = defaultdict(_Key)
+        self.last_steps: dict[str, int] = {}  # by key
         self.steps: tuple[int, int] | None = None
         self.histograms: list[bytes] = []  # encoded, or they would take twenty times the memory
+        self._highest = -math.inf
+        self._cells: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._integers: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._roll: Roll | None = None
         self._ticks = bytearray()
         self._ranks: dict[Runs, int] = {(): 0}
@@ -123,9 +110,7 @@ class Chunk:
             if isinstance(entry, Part):
                 self._add_part(entry)
             elif isinstance(entry, Given):
-                row = self._tick(entry.step, entry.wall_time, ())
-                for key, value in entry.values.items():
-                    self.keys[key].add(row, entry.step, KINDS["given"], value, 1, 0, *NO_SPREAD)
+                self._add_given(entry)
             elif isinstance(entry, Slab):
                 self._slabs.append(entry)
             elif isinstance(entry, Readings):
@@ -142,22 +127,45 @@ class Chunk:
         return Clock(*split(self._ticks, TICK), list(self._ranks))
 
     def column(self, key: str) -> Column:
-        return Column(*split(self.keys[key].cells, CELL), dict(self.keys[key].integers))
+        return Column(*split(self._cells[key], CELL), dict(self._integers[key]))
 
     def details(self) -> list[Detail]:
         self._slabs, self._readings = joined_slabs(self._slabs), joined_readings(self._readings)
         return [*self._slabs, *self._readings]
 
     def _add_part(self, part: Part) -> None:
-        step, keys, spread = part.step, self.keys, part.spreads.get
-        row = self._tick(step, part.wall_time, part.ranks)
-        for key, total in part.totals.items():
-            low, high = spread(key, NO_SPREAD)
-            keys[key].add(row, step, KINDS[total.reduce], total.value, total.weight, total.rank, low, high)
+        self._add_values(self._tick(part.step, part.wall_time, part.ranks), part.totals, part.spreads, KINDS)
+        self._reach(part.step, part.totals)
         if part.histograms:
-            self.histograms.append(codec.encode((step, part.histograms)))
-        lowest, highest = self.steps or (step, step)
-        self.steps = min(lowest, step), max(highest, step)
+            self.histograms.append(codec.encode((part.step, part.histograms)))
+        lowest, highest = self.steps or (part.step, part.step)
+        self.steps = min(lowest, part.step), max(highest, part.step)
+
+    def _add_given(self, given: Given) -> None:
+        totals = {key: Total("last", value, 1, 0) for key, value in given.values.items()}
+        self._add_values(self._tick(given.step, given.wall_time, ()), totals, {}, {"last": KINDS["given"]})
+        self._reach(given.step, totals)
+
+    def _add_values(
+        self, row: int, totals: dict[str, Total], spreads: Spreads, kinds: dict[str, int]
+    ) -> None:
+        """Most of the writer's time is spent here."""
+        columns, pack, size = self._cells, CELL.pack, CELL.size
+        for key, total in totals.items():
+            cells, kind, value = columns[key], kinds[total.reduce], total.value
+            if type(value) is int:
+                kind += INTEGER
+                if abs(value) > EXACT:
+                    self._integers[key][len(cells) // size], value = value, 0
+            low, high = spreads.get(key, NO_SPREAD)
+            cells += pack(row - len(cells) // size, kind, value, total.weight, total.rank, low, high)
+
+    def _reach(self, step: int, keys: Iterable[str]) -> None:
+        if step >= self._highest:
+            self._highest = step
+            self.last_steps |= dict.fromkeys(keys, step)
+        else:
+            self.last_steps |= {key: max(step, self.last_steps.get(key, step)) for key in keys}
 
     def _tick(self, step: int, wall_time: float, ranks: Runs) -> int:
         row = len(self._ticks) // TICK.size

@@ -1,8 +1,11 @@
 """Everything that a run folder holds, for distlog's own tools."""
 
+import gc
 import math
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -103,7 +106,8 @@ class History:
     def scalar(self, tag: str) -> list[Point]:
         steps, values, wall_times, _, _ = self._points(tag)
         rows = zip(steps.tolist(), values.tolist(), wall_times.tolist(), strict=True)
-        return list(map(partial(tuple.__new__, Point), rows))  # twice as fast as calling Point
+        with _no_garbage_collection():
+            return list(map(partial(tuple.__new__, Point), rows))  # twice as fast as calling Point
 
     def curve(self, tag: str) -> Curve:
         steps, exact, wall_times, low, high = self._points(tag)
@@ -239,6 +243,18 @@ class History:
         if not any(len(part.steps) for part in parts):
             raise KeyError(f"no points for {tag!r}; the run has: {', '.join(self.tags) or 'none'}")
         return columns.joined_points(parts)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It would go through a long list of new points again and again, for two thirds of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _foreign_points(folder: Path) -> dict[str, Points]:

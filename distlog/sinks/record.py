@@ -71,14 +71,12 @@ class RecordSink:
                 self._troubles, self._has_failed = [Trouble(time.time(), text)], True
 
     def _seal(self, number: int, chunk: Chunk) -> None:
-        frames = [files.frame(chunk.column(key)) for key in chunk.keys]
+        frames = [files.frame(chunk.column(key)) for key in chunk.last_steps]
         frames += [files.frame(chunk.clock()), files.frame(chunk.histograms)]
         first = self._values.append(b"".join(frames), sync=True)
         *offsets, clock, histograms = accumulate(map(len, frames[:-1]), initial=first)
         self._thinner.add(number, chunk.details())
-        columns = {
-            key: (at, one.last_step) for at, (key, one) in zip(offsets, chunk.keys.items(), strict=True)
-        }
+        columns = {key: (at, step) for at, (key, step) in zip(offsets, chunk.last_steps.items(), strict=True)}
         notes = chunk.notes_and_roll()
         sealed = Sealed(number, notes, chunk.steps, clock, histograms if chunk.histograms else None, columns)
         self._main.append(files.frame([sealed]), sync=True)
