@@ -1,8 +1,8 @@
 """The command's start, reading a long run, and what the run record costs. The runs are made up.
 
 - `distlog --help` and `python -c "import torch"` are timed as new processes, in turns.
-- A run of a million steps and one key is written as a record and, by distlog's own sink, as an event file with
-  nothing else in it. Each side opens its files anew, from the page cache, and gives all points as a list.
+- A run of a million steps and one key is written as a record and, by distlog's own sink, as an event file
+  with nothing else in it. Each side opens its files anew, from the page cache, and lists all points.
   TensorBoard runs without TensorFlow, as PyTorch's users have it, and so checks its checksums in Python.
 - Bytes are those of runs with 20 keys, each with a spread over ranks, and six phases. The values' bytes are
   kept for ever; the ranks' times are thinned when they pass their bound.

@@ -144,7 +144,7 @@ class Cells:
             for start, end in zip([0, *ends], ends, strict=False)
         ]
         points.values[sizes > 1] = np.array(results, points.values.dtype)
-        low, high = _spreads(cells)
+        low, high = _spreads(cells, self.kinds[rows] == KINDS["sum"])
         return points._replace(low=np.fmin.reduceat(low, starts), high=np.fmax.reduceat(high, starts))
 
 
@@ -166,9 +166,9 @@ def _with_integers(floats: Floats, whole: NDArray[np.bool_]) -> NDArray[Any]:
     return numbers
 
 
-def _spreads(cells: Points) -> tuple[Floats, Floats]:
-    """Where a step has several parts, one without a spread is an end of that step's spread."""
+def _spreads(cells: Points, sums: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    """Of a step's several parts, one without a spread is an end of the step's spread. Sums have none."""
     again = np.diff(cells.steps) == 0
-    alone = (np.r_[again, False] | np.r_[False, again]) & np.isnan(cells.low)
+    alone = (np.r_[again, False] | np.r_[False, again]) & np.isnan(cells.low) & ~sums
     results = cells.values.astype(np.float64)
     return np.where(alone, results, cells.low), np.where(alone, results, cells.high)

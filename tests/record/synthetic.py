@@ -1,6 +1,7 @@
 """Makes up a run of any size, and writes it through the real RecordSink."""
 
 import os
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +17,7 @@ OWN_MICROSECONDS = {"data": 4_000, "forward": 28_000, "backward": 55_000, "optim
 _PATTERNS = 251  # of noise; steps share their lists, which is what makes wide runs quick to make up
 
 
+@mock.patch("os.fsync", mock.Mock())  # thousands of them would take longer than all the rest
 def write_run(folder, *, ranks=4, steps=200, start_step=0, extra=(), ended=True, batch=50, **options):
     """Adds an attempt to `folder`. `extra` entries, such as findings, follow the step that they name.
 

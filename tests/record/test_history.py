@@ -123,6 +123,12 @@ def test_a_curve_has_the_spread_over_ranks_of_late_parts_too(tmp_path):
     assert (steps, values, low, high) == ([0, 1, 2, 3], [2, 4, 2, 1], [1, 1, 1, 1], [3, 8, 4, 1])
 
 
+def test_the_parts_of_a_sum_are_no_spread(tmp_path):
+    open_sink(tmp_path, 2).write([Step(0, 0.0, [r], {"x": Total("sum", r + 1, 1, r)}) for r in (0, 1)])
+    curve = History(tmp_path).curve("x")
+    assert (curve.low.tolist(), curve.high.tolist()) == ([3], [3])
+
+
 def test_the_steps_of_one_ranks_window_are_no_spread(tmp_path):
     open_sink(tmp_path, 1, every=2).write([mean(0, 0, 1.0), mean(1, 0, 3.0)])
     curve = History(tmp_path).curve("x")
