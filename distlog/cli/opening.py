@@ -1,14 +1,18 @@
-"""How a command opens a run, and shows that it is working."""
+"""How a command opens a run and its output, and shows that it is working."""
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distlog.cli.errors import file_errors
+from distlog.cli.errors import fail, file_errors
 from distlog.record.text import one_line
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from distlog.record.history import History
 
 
@@ -19,6 +23,20 @@ def opened(path: Path) -> Iterator["History"]:
 
     with file_errors(), working(f"Reading {path}"):
         yield History(path)
+
+
+def refuse_foreign(history: "History") -> None:
+    """`History` also opens another program's event files."""
+    if history.start is None:
+        fail(f"{history.folder} holds no distlog run: distlog did not write it, or its job has not started")
+
+
+def standard_output() -> "Console":
+    from rich.console import Console
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return Console()
 
 
 @contextmanager

@@ -1,0 +1,42 @@
+"""Run folders with chosen contents, and the commands that read them."""
+
+import numpy as np
+from typer.testing import CliRunner
+
+from distlog.cli.main import app
+from distlog.record import files
+from distlog.record.entries import Start, Step
+from distlog.record.values import Total
+from distlog.sinks.record import RecordSink
+
+BEGAN = 1_700_000_000.0
+
+
+def write_job(folder, timings, *, values=None, entries=(), ended=True, began=BEGAN, **start):
+    """Adds an attempt with a simulated job's timings. `values` has each key's value by step."""
+    path = files.attempt_file(folder, len(files.attempt_files(folder)) + 1)
+    folder.mkdir(parents=True, exist_ok=True)
+    sink = RecordSink(folder, path, Start(began, str(folder), len(timings.ranks), **start))
+    sink.write([*timings.info.values(), *_steps(timings, values or {}, began), *entries])
+    if ended:
+        sink.close()
+    return folder
+
+
+def end_of(timings, began=BEGAN):
+    return began + float(np.nan_to_num(timings.wall).max(axis=1).sum())
+
+
+def _steps(timings, values, began):
+    ends = (began + np.nan_to_num(timings.wall).max(axis=1).cumsum()).tolist()
+    microseconds = np.nan_to_num(timings.seconds * 1e6).round().astype(int)
+    for row, step in enumerate(timings.steps):
+        times = dict(zip(timings.phases, microseconds[row].T.tolist(), strict=True))
+        gauges = {name: gauge[row].tolist() for name, gauge in timings.gauges.items()}
+        totals = {key: Total("last", curve[step], 1, 0) for key, curve in values.items() if step in curve}
+        yield Step(step, ends[row], list(timings.ranks), totals, times=times, gauges=gauges)
+
+
+def command(*arguments):
+    runner = CliRunner(env={"COLUMNS": "80", "LINES": "24"})
+    return runner.invoke(app, list(map(str, arguments)), catch_exceptions=False)
