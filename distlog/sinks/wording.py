@@ -13,7 +13,7 @@ _SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 def line_for(entry: Entry) -> str | None:
     match entry:
         case Start():
-            ranks = "1 rank" if entry.world_size == 1 else f"{entry.world_size} ranks"
+            ranks = count_of(entry.world_size, "rank")
             resumed = f", from step {entry.start_step}" if entry.start_step else ""
             return one_line(f"distlog: logging {ranks} to {entry.dir}{resumed}")
         case Progress():
@@ -38,7 +38,7 @@ def details(finding: Finding) -> Iterator[str]:
 def _progress(progress: Progress) -> str:
     parts = [f"step {progress.steps_done}" + (f"/{progress.total_steps}" if progress.total_steps else "")]
     values = list(progress.values.items())
-    parts += [f"{name} {_number(value)}" for name, value in values[:_MAX_VALUES]]
+    parts += [f"{name} {number(value)}" for name, value in values[:_MAX_VALUES]]
     if len(values) > _MAX_VALUES:
         parts.append(f"+{len(values) - _MAX_VALUES} more")
     if seconds := sum(progress.phases.values()):
@@ -57,9 +57,13 @@ def _phases(phases: dict[str, float], step_seconds: float) -> str:
         for name in dict.fromkeys((*STANDARD_PHASES, *phases))
         if phases.get(name, 0) >= step_seconds / 100
     ]
-    number = milliseconds if step_seconds < 1 else "{:.2f}".format
-    return " ".join(f"{_SHORT.get(name, name)} {number(phases[name])}" for name in names)
+    unit = milliseconds if step_seconds < 1 else "{:.2f}".format
+    return " ".join(f"{_SHORT.get(name, name)} {unit(phases[name])}" for name in names)
 
 
-def _number(value: Number) -> str:
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def number(value: Number) -> str:
     return f"{value:,}" if isinstance(value, int) and abs(value) < 1e12 else f"{value:.4g}"
