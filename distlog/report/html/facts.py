@@ -55,7 +55,8 @@ def figures(history: History, overview: Overview, analysis: Analysis) -> list[tu
     shown.append((duration(seconds.sum() / overview.counts[later].sum()), "a step, on average"))
     if ranks > 1:
         shown.append((f"{seconds[overview.phases.index('wait')] / seconds.sum():.0%}", "of it spent waiting"))
-        shown.append((f"{analysis.slowdown:.2f}x", "the time of evenly spread work"))
+        since = "" if analysis.thinned_before is None else f" since step {analysis.thinned_before:,}"
+        shown.append((f"{analysis.slowdown:.2f}x", f"the time of evenly spread work{since}"))
     return shown
 
 

@@ -27,7 +27,7 @@ def page(history: History) -> bytes:
     verdict = verdict_of(history, analysis)
     overview = phases.overview_for(history)
     metrics, histograms = curves.metrics(history), curves.histograms(history)
-    samples = system.plots(history.samples, verdict.blamed)
+    samples = system.plots(history.readings, verdict.blamed)
     timeline = phases.timeline(overview, history.info)
     data = {
         "timeline": timeline,

@@ -12,7 +12,7 @@ from distlog.record.overview import Overview
 from distlog.record.text import duration, one_line
 from distlog.record.timings import Floats
 
-_CELLS = 192 * 1024  # ranks times stretches
+_CELLS = 160 * 1024  # ranks times stretches: under 7 MB even with all phases noisy
 _MAX_COLUMNS = 4096
 _MAX_OWN_PHASES = 3  # besides the standard ones
 

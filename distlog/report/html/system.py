@@ -1,11 +1,12 @@
 """The ranks' samples of their machines. They go by the clock, since in a hang the step stands still."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from distlog.record.entries import Sample
+from distlog.record.readings import Readings
 from distlog.record.text import one_line
 from distlog.record.timings import Floats
 from distlog.report.html.thinning import short, telling_points
@@ -36,37 +37,50 @@ _TITLES = {
 _UNITS = {"_percent": "%", "_bytes": "B", "_bytes_per_s": "B/s", "_mhz": "MHz", "_celsius": "°C"}
 
 
-def plots(samples: Sequence[Sample], blamed: Sequence[int]) -> list[dict[str, Any]]:
+def plots(readings: Sequence[Readings], blamed: Sequence[int]) -> list[dict[str, Any]]:
     """A figure that was zero throughout gets no plot."""
-    ordered = sorted(samples, key=lambda sample: sample.wall_time)
-    names = {name for sample in ordered for name, value in sample.values.items() if value}
+    tables = _tables(readings)
+    names = [*(name for name in _TITLES if name in tables), *sorted(tables.keys() - _TITLES.keys())]
     return [
         {
             "id": f"sample-{index}",
             "title": _TITLES.get(name, one_line(name.replace("_", " ").replace("gpu", "GPU"))),
             "unit": next((unit for ending, unit in _UNITS.items() if name.endswith(ending)), ""),
-            **_points(name, [sample for sample in ordered if name in sample.values], blamed),
+            **_points(table, blamed),
         }
-        for index, name in enumerate([*filter(names.__contains__, _TITLES), *sorted(names - {*_TITLES})])
+        for index, name in enumerate(names)
+        if (table := np.concatenate(tables[name]))[:, -1].any()
     ]
 
 
-def _points(name: str, taken: list[Sample], blamed: Sequence[int]) -> dict[str, Any]:
+def _tables(readings: Sequence[Readings]) -> dict[str, list[Floats]]:
+    """By name, rows of a rank, a step, a time, and the mean and the peak of one sample or more."""
+    tables = defaultdict(list)
+    for one in readings:
+        rows, peaks = one.arrays()
+        for index, name in enumerate(one.names):
+            tables[name].append(np.column_stack([rows[:, :3], rows[:, 3 + index], peaks[:, 1 + index]]))
+    return dict(tables)
+
+
+def _points(table: Floats, blamed: Sequence[int]) -> dict[str, Any]:
     """Ranks take samples at different times, so a point stands for about one sample of each, or more."""
-    times, ranks = np.array([one.wall_time for one in taken]), np.array([one.rank for one in taken])
-    values = np.array([one.values[name] for one in taken], np.float64)
-    rounds = len(taken) // len(np.unique(ranks))
-    groups = np.array_split(np.arange(len(taken)), min(rounds, _POINTS))
+    table = table[table[:, 2].argsort(kind="stable")]
+    (ranks, steps), (times, values, peaks) = table[:, :2].T.round().astype(int), table[:, 2:].T
+    rounds = int(np.median(np.unique(ranks, return_counts=True)[1]))
+    groups = np.array_split(np.arange(len(table)), min(rounds, _POINTS))
     middles = [group[len(group) // 2] for group in groups]
-    lowest, highest = ([group[pick(values[group])] for group in groups] for pick in (np.argmin, np.argmax))
-    lined = [rank for rank in blamed if rank in ranks][:_MAX_RANK_LINES]
+    lowest = [group[values[group].argmin()] for group in groups]
+    highest = [group[peaks[group].argmax()] for group in groups]
     return {
         "times": times[middles].tolist(),
-        "steps": [taken[middle].step for middle in middles],
+        "steps": steps[middles].tolist(),
         "medians": short(np.array([np.median(values[group]) for group in groups])),
         "low": {"values": short(values[lowest]), "ranks": ranks[lowest].tolist()},
-        "high": {"values": short(values[highest]), "ranks": ranks[highest].tolist()},
-        "lines": [_line(rank, times[ranks == rank], values[ranks == rank]) for rank in lined],
+        "high": {"values": short(peaks[highest]), "ranks": ranks[highest].tolist()},
+        "lines": [
+            _line(rank, times[ranks == rank], values[ranks == rank]) for rank in blamed[:_MAX_RANK_LINES]
+        ],
     }
 
 

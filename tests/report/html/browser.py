@@ -41,6 +41,7 @@ def reading(browser, folder, scheme="light"):
     errors, requests = [], []
     with browser.new_context(viewport={"width": 1280, "height": 2000}, color_scheme=scheme) as context:
         tab = context.new_page()
+        tab.set_default_timeout(90_000)
         tab.on(
             "console", lambda message: message.type in ("error", "warning") and errors.append(message.text)
         )

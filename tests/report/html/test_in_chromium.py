@@ -47,6 +47,8 @@ def test_the_slow_rank_is_the_one_shown(browser, tmp_path):
         drag(tab, heat_map("data"), (0.1, 0.5), (0.3, 0.5))
         assert steps_in(tab.inner_text("#bar-steps")).stop == pytest.approx(60, abs=2)
         assert re.search(r"step (39|40)\b", tooltip_in(tab, "#metric-1"))
+        tab.dblclick("#metric-1 .plot", delay=20)
+        tab.wait_for_selector("#reset", state="hidden")
 
 
 @pytest.mark.slow
@@ -87,17 +89,18 @@ def test_users_text_stays_text(browser, tmp_path):
 
 @pytest.mark.slow
 def test_one_step_of_one_rank_among_many_can_be_seen_and_zoomed_to(browser, tmp_path):
-    write_run(tmp_path, ranks=512, steps=1200, straggler=(301, 400), spike=(77, 901))
+    # The last rank and step, for which pooling leaves the smallest cell.
+    write_run(tmp_path, ranks=512, steps=1201, straggler=(301, 400), spike=(511, 1200))
     with reading(browser, tmp_path, "dark") as tab:
         tip = tooltip_at_most_orange(tab, heat_map("data"))
-        assert tip.startswith("rank 77 (node-9)\n2 s in data")
-        assert 901 in steps_in(tip)
+        assert tip.startswith("rank 511 (node-63)\n2 s in data")
+        assert "step 1,200" in tip
         assert tooltip_at_most_orange(tab, heat_map("backward")).startswith("rank 301 ")
         assert tab.locator("#bars .ytick").first.text_content().endswith("rank 301")
         assert tooltip_in(tab, "#all-bars", across=301 / 512).startswith("rank 301 ")
 
-        drag(tab, heat_map("data"), (0.7, 0.02), (0.8, 0.3))
-        assert tooltip_at_most_orange(tab, heat_map("data")).startswith("rank 77 ")
+        drag(tab, heat_map("data"), (0.9, 0.75), (1.005, 1.02))
+        assert tooltip_at_most_orange(tab, heat_map("data")).startswith("rank 511 ")
         assert "rank 301" not in tab.locator(heat_map("backward")).text_content()
         tab.click("#reset")
         tab.click("text=Mean")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import distlog
 from distlog.record.entries import Finding, Roll, Sample, Step
 from distlog.record.history import History
+from distlog.record.readings import readings_of, thinned_readings
 from distlog.record.values import Total
 from distlog.report.html import curves, system
 from distlog.report.html.page import page
@@ -50,9 +51,10 @@ def test_thinning_keeps_a_spike_or_a_nan_wherever_it_is(length, limit, odd, data
 def test_a_long_curve_keeps_its_spikes_those_of_one_rank_and_a_nan_beside_them(tmp_path):
     values, spreads = {5001: 50.0, 5002: math.nan, 5003: -50.0}, {7001: {"loss": (1.0, 99.0)}}
     sink = open_sink(tmp_path, 2)
-    for step in range(10_000):
-        total = Total("mean", values.get(step, 1 + step % 7 / 10), 1, 0)
-        sink.write([Step(step, BEGAN, [0, 1], {"loss": total}, spreads=spreads.get(step, {}))])
+    totals = [Total("mean", values.get(step, 1 + step % 7 / 10), 1, 0) for step in range(10_000)]
+    sink.write(
+        [Step(n, BEGAN, [0, 1], {"loss": one}, spreads=spreads.get(n, {})) for n, one in enumerate(totals)]
+    )
     sink.close()
     [plot] = report(tmp_path)[1]["plots"]
     assert len(plot["steps"]) < 5000
@@ -81,16 +83,19 @@ def test_many_phases_share_a_map_that_keeps_their_time(tmp_path):
     assert shown == {"p7": 0.007, "p8": 0.008, "6 more": 0.021, "wait": 0.0005}
 
 
-def test_samples_keep_one_ranks_spike_and_name_the_rank():
+@pytest.mark.parametrize("stored", [8000, 500])
+def test_samples_keep_one_ranks_spike_and_name_the_rank(stored):
     samples = [
         Sample(rank, at, BEGAN + at, {"gpu_celsius": 95.0 if (rank, at) == (5, 777) else 60.0, "workers": 0})
         for at in range(1000)
         for rank in range(8)
     ]
-    [plot] = system.plots(samples, blamed=[5])
+    [plot] = system.plots(thinned_readings(readings_of(samples), stored), blamed=[5])
     hottest = np.argmax(plot["high"]["values"])
     assert (plot["high"]["values"][hottest], plot["high"]["ranks"][hottest]) == (95, 5)
-    assert (set(plot["medians"]), max(plot["lines"][0]["values"]), plot["unit"]) == ({60}, 95, "°C")
+    assert plot["steps"][hottest] == pytest.approx(777, abs=32)
+    assert (set(plot["medians"]), plot["unit"]) == ({60}, "°C")
+    assert max(plot["lines"][0]["values"]) > 60
 
 
 def test_a_histogram_has_its_quantiles_and_its_nans(tmp_path):

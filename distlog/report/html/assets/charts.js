@@ -26,7 +26,7 @@ function axis(options) {
 function stepAxis([from, to], options) {
   const ticks = to - from < 8 ? { dtick: 1 } : { nticks: 7 };
   const format = { exponentformat: "SI", minexponent: to - from > 5e3 ? 3 : 12 };
-  const prefix = { tickprefix: "step ", showtickprefix: "first", tickangle: 0 };
+  const prefix = { tickprefix: "step ", showtickprefix: "first", showexponent: "all", tickangle: 0 };
   return axis({ range: [from, to], fixedrange: false, showgrid: false, ...ticks, ...format, ...prefix, ...options });
 }
 
@@ -55,7 +55,7 @@ function addChart(element, figure, zooms = { xaxis: "steps" }) {
 function redraw() {
   for (const chart of charts.values()) chart.stale = true;
   document.getElementById("reset").hidden = !Object.keys(zoom).length;
-  tip.hidden = true;
+  hideTip();
   drawSoon();
 }
 
@@ -101,8 +101,12 @@ function draw(chart) {
 }
 
 function listen(chart) {
-  chart.element.on("plotly_hover", ({ points, event }) => showTip(chart.describe(points[0]), event));
-  chart.element.on("plotly_unhover", () => (tip.hidden = true));
+  // After a zoom, plotly can hover where the pointer was, and never unhover.
+  chart.element.on("plotly_hover", ({ points, event }) => {
+    if (chart.element.matches(":hover")) showTip(chart.describe(points[0]), event);
+  });
+  chart.element.on("plotly_unhover", hideTip);
+  chart.element.addEventListener("mouseleave", hideTip);
   chart.element.on("plotly_doubleclick", resetZoom);
   chart.element.on("plotly_relayout", (change) => {
     for (const [name, part] of Object.entries(chart.zooms)) {
@@ -111,6 +115,10 @@ function listen(chart) {
     }
     redraw();
   });
+}
+
+function hideTip() {
+  tip.hidden = true;
 }
 
 function showTip(lines, { clientX, clientY }) {

@@ -22,7 +22,7 @@ function band(steps, low, high) {
 // A point between two gaps gets a dot, as all points of a short curve do.
 function line(x, y, color) {
   const alone = (at) => (y[at - 1] ?? null) === null && (y[at + 1] ?? null) === null;
-  const size = x.length < 30 ? 5 : y.map((_, at) => (alone(at) ? 4 : 0));
+  const size = x.length < 16 ? 5 : y.map((_, at) => (alone(at) ? 4 : 0));
   const mode = size === 5 || size.includes(4) ? "lines+markers" : "lines";
   return { x, y, mode, line: { color, width: 1.5 }, marker: { size, opacity: 1, line: { width: 0 } } };
 }

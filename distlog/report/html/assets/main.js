@@ -16,7 +16,7 @@ prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
 document.getElementById("theme").addEventListener("click", () => setTheme(root.dataset.theme !== "dark"));
 document.getElementById("reset").addEventListener("click", resetZoom);
 addEventListener("resize", redraw);
-addEventListener("scroll", () => (tip.hidden = true));
+addEventListener("scroll", hideTip);
 
 const data = await unpack(document.getElementById("data").textContent);
 if (data.timeline) {

@@ -60,10 +60,10 @@ function describeBar(timeline, bar) {
   return [rankTitle(timeline, bar.row), ...parts];
 }
 
-function barLabel(timeline, { row, note }) {
+function barLabel(timeline, { row, note }, width) {
   const stage = timeline.stages[row] === null ? "" : `stage ${label(timeline.stages[row], 12)}`;
   const style = timeline.blamed.includes(row) ? `color:${colour("alarm")};font-weight:700` : `color:${colour("ink")}`;
-  const about = [note, stage, label(timeline.hosts[row], 20)].filter(Boolean).join(" · ");
+  const about = [note, ...(width > 700 ? [stage, label(timeline.hosts[row], 20)] : [])].filter(Boolean).join(" · ");
   return `${about}  <span style="${style}">rank ${timeline.ranks[row]}</span>`;
 }
 
@@ -86,7 +86,7 @@ function rankBars(data, width) {
     bargap: 0.25,
     hovermode: "y",
     xaxis: axis({ ticksuffix: " ms", range: [0, longest || 1], nticks: 8 }),
-    yaxis: axis({ range: [bars.length - 0.5, -0.5], automargin: true, showgrid: false, tickvals: y, ticktext: bars.map((bar) => barLabel(timeline, bar)) }),
+    yaxis: axis({ range: [bars.length - 0.5, -0.5], automargin: true, showgrid: false, tickvals: y, ticktext: bars.map((bar) => barLabel(timeline, bar, width)) }),
     annotations: bars.map((bar, at) => ({ xref: "paper", x: 1, xanchor: "left", xshift: 8, y: at, text: own(bar), showarrow: false })),
   };
   return { traces, layout, describe: ({ pointIndex }) => describeBar(timeline, bars[pointIndex]) };
@@ -96,10 +96,10 @@ function rankBars(data, width) {
 function allBars(data, width) {
   const { timeline } = data;
   const [steps, rows] = [meanSteps(data), visibleRows(timeline)];
-  const groups = pooled(rows, width - 160, 7);
+  const groups = pooled(rows, (rows.length * 7) / Math.max(width - 160, 70));
   const bars = groups.map((group) => group.map((row) => steps[row]).reduce((a, b) => (b.own > a.own ? b : a)));
   const x = groups.map((group) => (group[0] + group.at(-1)) / 2);
-  const caption = groups[0].length > 1 ? `All ranks: each bar is the busiest of ${groups[0].length}. Drag to zoom.` : "All ranks";
+  const caption = groups[0].length > 1 ? `All ranks: each bar is the busiest of about ${groups[0].length}. Drag to zoom.` : "All ranks";
   const layout = {
     height: 200,
     margin: { l: 60, r: 100, t: 34, b: 24, pad: 4 },

@@ -28,9 +28,21 @@ function visibleRows(timeline) {
   return range(from, to + 1);
 }
 
-function pooled(indices, pixels, each) {
-  const size = Math.ceil(indices.length / Math.max(Math.floor(pixels / each), 1));
-  return range(0, Math.ceil(indices.length / size)).map((group) => indices.slice(group * size, (group + 1) * size));
+// Groups of rows or columns that are each at least `least` wide, the last one too. `edge` is where one begins.
+function pooled(indices, least, edge = (index) => index, end = indices.at(-1) + 1) {
+  const groups = [];
+  for (const index of indices) {
+    const group = groups.at(-1);
+    if (group && Math.min(edge(index) - edge(group[0]), end - edge(index)) < least) group.push(index);
+    else groups.push([index]);
+  }
+  return groups;
+}
+
+function pooledColumns(timeline, [from, to], pixels) {
+  const columns = columnsIn(timeline, [from, to]);
+  const edge = (column) => Math.max(timeline.first[column] - 0.5, from);
+  return pooled(columns, ((to - from) * CELL_WIDTH) / pixels, edge, Math.min(timeline.last[columns.at(-1)] + 0.5, to));
 }
 
 // For each row, the lower quartile of its stage: a fault is then unusual even if it fills most of the run.
@@ -115,15 +127,44 @@ function frames(data, mark, groups) {
     y0: groups[start][0] - 0.5 - pad,
     y1: groups[[...hit, false].indexOf(false, start) - 1].at(-1) + 0.5 + pad,
     line: { color: colour("ink"), width: 1.5 },
+    fillcolor: mark.lasting ? "transparent" : colour("work-2"),
   }));
+}
+
+function mapLayout(data, phase, down, height) {
+  const { timeline } = data;
+  const [rows, marks] = [down.flat(), data.marks.slice(0, MAX_MARKS)];
+  const own = marks.filter((mark) => mark.phase === phase.name);
+  const named = own.flatMap((mark) => [...mark.rows].slice(0, 64));
+  const isLast = phase === timeline.phases.at(-1);
+  const margin = { ...MARGIN, t: 5, b: isLast ? 22 : 5, pad: 4 };
+  const between = rows.length > 16 ? [] : rows.slice(1).map((row) => row - 0.5);
+  const rule = { type: "line", xref: "paper", x0: 0, x1: 1, line: { color: colour("card"), width: 1 } };
+  return {
+    height: height + margin.t + margin.b,
+    margin,
+    xaxis: stepAxis(stepRange(data), { showticklabels: isLast }),
+    yaxis: axis({
+      range: [rows.at(-1) + 0.5, rows[0] - 0.5],
+      fixedrange: timeline.ranks.length <= 8,
+      showgrid: false,
+      ticklabeloverflow: "allow",
+      ...rankTicks(timeline, rows, named, height, 11),
+    }),
+    shapes: [
+      ...between.map((y) => ({ ...rule, y0: y, y1: y })),
+      ...marks.map((mark) => upright(mark.step - 0.5)),
+      ...own.flatMap((mark) => frames(data, mark, down)),
+    ],
+  };
 }
 
 function heatMap(data, phase, width) {
   const { timeline } = data;
-  const [steps, rows, byPeak] = [stepRange(data), visibleRows(timeline), pooling() === "peak"];
+  const [rows, byPeak] = [visibleRows(timeline), pooling() === "peak"];
   const height = clamp(12 * timeline.ranks.length + 8, 30, 120);
-  const across = pooled(columnsIn(timeline, steps), width - MARGIN.l - MARGIN.r, CELL_WIDTH);
-  const down = pooled(rows, height, CELL_HEIGHT);
+  const across = pooledColumns(timeline, stepRange(data), width - MARGIN.l - MARGIN.r);
+  const down = pooled(rows, (rows.length * CELL_HEIGHT) / height);
   const cells = down.map((group) => across.map((columns) => worstCell(phase, group, columns, byPeak)));
   const hue = phase.name === "wait" ? "wait" : "work";
   const map = {
@@ -136,32 +177,8 @@ function heatMap(data, phase, width) {
     colorscale: [[0, colour("cold")], [0.5, colour(`${hue}-1`)], [1, colour(`${hue}-2`)]],
     showscale: false,
   };
-  const marks = data.marks.slice(0, MAX_MARKS);
-  const own = marks.filter((mark) => mark.phase === phase.name);
-  const named = own.flatMap((mark) => [...mark.rows].slice(0, 64));
-  const isLast = phase === timeline.phases.at(-1);
-  const margin = { l: MARGIN.l, r: MARGIN.r, t: 5, b: isLast ? 22 : 5, pad: 4 };
-  const between = rows.length > 16 ? [] : rows.slice(1).map((row) => row - 0.5);
-  const rule = { type: "line", xref: "paper", x0: 0, x1: 1, line: { color: colour("card"), width: 1 } };
-  const layout = {
-    height: height + margin.t + margin.b,
-    margin,
-    xaxis: stepAxis(steps, { showticklabels: isLast }),
-    yaxis: axis({
-      range: [map.y.at(-1), map.y[0]],
-      fixedrange: timeline.ranks.length <= 8,
-      showgrid: false,
-      ticklabeloverflow: "allow",
-      ...rankTicks(timeline, rows, named, height, 11),
-    }),
-    shapes: [
-      ...between.map((y) => ({ ...rule, y0: y, y1: y })),
-      ...marks.map((mark) => upright(mark.step - 0.5)),
-      ...own.flatMap((mark) => frames(data, mark, down)),
-    ],
-  };
   const describe = ({ pointIndex: [y, x] }) => describeCell(timeline, phase, cells[y][x], down[y], byPeak);
-  return { traces: across.length ? [map] : [], layout, describe };
+  return { traces: across.length ? [map] : [], layout: mapLayout(data, phase, down, height), describe };
 }
 
 // The mean over the ranks that finished each stretch.
@@ -232,8 +249,9 @@ function stepTime(data, width) {
 
 function logTicks(least, most) {
   const [from, to] = [Math.log10(least), Math.log10(most)];
-  const powers = range(Math.ceil(from), Math.floor(to) + 1);
-  const tickvals = powers.filter((_, at) => at % Math.ceil(powers.length / 4) === 0).map((power) => 10 ** power);
+  const factors = to - from < 2 ? [1, 3] : [1];
+  const round = range(Math.floor(from), Math.ceil(to)).flatMap((power) => factors.map((factor) => factor * 10 ** power));
+  const tickvals = round.filter((value) => value >= least && value <= most).filter((_, at, all) => at % Math.ceil(all.length / 4) === 0);
   return { type: "log", range: [from, to], tickvals, ticktext: tickvals.map(duration), ticksuffix: "" };
 }
 
