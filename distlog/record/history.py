@@ -187,19 +187,14 @@ class History:
 
     @cached_property
     def readings(self) -> list[Readings]:
-        """All the samples that are kept, in their stored form."""
+        """All the samples that are kept, with their peaks, in their stored form."""
         details = self._shelf.read(lambda one: one.piece.kind != "excerpt")
         return [detail for detail in details if isinstance(detail, Readings)]
 
     @cached_property
     def samples(self) -> list[Sample]:
         """In the order of time. In a long or wide run, each is the mean of several of one rank's."""
-        return samples_in(thinned_readings(self.readings, _MOST_SAMPLES), peaks=False)
-
-    @cached_property
-    def peak_samples(self) -> list[Sample]:
-        """As `samples`, with the highest values in place of the means."""
-        return samples_in(thinned_readings(self.readings, _MOST_SAMPLES), peaks=True)
+        return samples_in(thinned_readings(self.readings, _MOST_SAMPLES))
 
     def _follow(self) -> None:
         paths = files.attempt_files(self._root)

@@ -41,7 +41,7 @@ class StoredRun:
     @cached_property
     def samples(self) -> list[Sample]:
         """Each rank's use of its machine, every few seconds. Of a long, wide job, the old ones are means."""
-        return samples_in(self._history.readings, peaks=False)
+        return samples_in(self._history.readings)
 
     @property
     def config(self) -> dict[str, ConfigValue]:

@@ -27,6 +27,7 @@ class Readings(Struct, frozen=True, tag="readings"):
         return len(self.rows) // (8 * (_VALUES + len(self.names)))
 
     def arrays(self) -> tuple[Floats, Floats]:
+        """`rows` and `peaks`. A single sample is its own peak."""
         rows = np.frombuffer(self.rows, "<f8").reshape(len(self), _VALUES + len(self.names))
         if self.peaks:
             return rows, np.frombuffer(self.peaks, "<f8").reshape(len(self), -1)
@@ -58,15 +59,12 @@ def thinned_readings(tables: Sequence[Readings], most: int) -> list[Readings]:
     ]
 
 
-def samples_in(tables: Iterable[Readings], *, peaks: bool) -> list[Sample]:
-    samples = []
-    for table in tables:
-        rows, highest = table.arrays()
-        values = (highest[:, 1:] if peaks else rows[:, _VALUES:]).tolist()
-        for (rank, step, wall_time), row in zip(rows[:, :_VALUES].tolist(), values, strict=True):
-            samples.append(
-                Sample(round(rank), round(step), wall_time, dict(zip(table.names, row, strict=True)))
-            )
+def samples_in(tables: Iterable[Readings]) -> list[Sample]:
+    samples = [
+        Sample(round(rank), round(step), wall_time, dict(zip(table.names, values, strict=True)))
+        for table in tables
+        for rank, step, wall_time, *values in table.arrays()[0].tolist()
+    ]
     return sorted(samples, key=lambda sample: sample.wall_time)
 
 

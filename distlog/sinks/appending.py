@@ -18,7 +18,7 @@ class AppendFile:
     def append(self, data: bytes, *, sync: bool = False) -> int:
         """Returns the offset of `data`. With `sync` it outlasts a crash of the machine."""
         with self._open() as file:
-            size = file.tell()
+            size = os.fstat(file.fileno()).st_size
             # A full disk leaves part of a write, behind which nothing would be readable.
             if self._torn_at is not None and self._torn_at < size:
                 size = file.truncate(self._torn_at)

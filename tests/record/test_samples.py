@@ -65,5 +65,5 @@ def test_version_1_has_its_ranks_data():
     assert timings.gauges["tokens"][-1].tolist() == [128, 129]
     assert (overview.first.tolist(), overview.last.tolist()) == ([0, 2, 4, 5, 6, 7], [1, 3, 4, 5, 6, 7])
     assert (overview.mean[1, 1, 0], overview.peak[1, 1, 0], overview.peak_own[1, 1]) == (0.451, 0.9, 0.90025)
-    for samples, expected in ((history.samples, [11, 41, 71]), (history.peak_samples, [21, 41, 71])):
-        assert [one.values["cpu_percent"] for one in samples if one.rank == 1] == expected
+    assert [one.values["cpu_percent"] for one in history.samples if one.rank == 1] == [11, 41, 71]
+    assert history.readings[0].arrays()[1].tolist() == [[3, 20], [3, 21]]  # the counts and the peaks

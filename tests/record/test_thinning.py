@@ -133,12 +133,12 @@ def test_old_samples_become_means_with_their_peaks(tmp_path, monkeypatch):
     history = History(tmp_path)
     assert 60 < len(history.samples) < 300
     assert all(one.values["memory"] == pytest.approx(3 * one.wall_time) for one in history.samples)
-    [mean], [peak] = (
-        [one for one in kind if one.values["cpu"] > 50] for kind in (history.samples, history.peak_samples)
-    )
-    assert (peak.rank, peak.values["cpu"]) == (1, 900)
-    assert abs(peak.step - 333) < 64
-    assert mean.values["cpu"] < 200
+    rows, peaks = map(np.concatenate, zip(*(table.arrays() for table in history.readings), strict=True))
+    [spike] = np.flatnonzero(peaks[:, 1] > 50)
+    (rank, step, _, mean, _), (count, peak, _) = rows[spike], peaks[spike]
+    assert (rank, peak, peaks[:, 0].sum()) == (1, 900, 4000)
+    assert abs(step - 333) <= count / 2
+    assert mean == pytest.approx(50 + 850 / count)
 
 
 def at_each_change(monkeypatch, act):
@@ -260,6 +260,14 @@ def test_a_file_that_goes_between_the_listing_and_the_reading_is_found_in_its_su
     monkeypatch.setattr(files, "pieces_in", list_and_then_write)
     while len(later) > 50:
         assert_has_each_step_once(History(tmp_path))
+
+
+def test_a_listing_that_misses_a_file_and_its_successor_is_repeated(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    history, listed = History(write_run(tmp_path, steps=1000)), files.pieces_in
+    skipped = iter([1, 0])
+    monkeypatch.setattr(files, "pieces_in", lambda record: listed(record)[next(skipped) :])
+    assert_has_each_step_once(history, 1000)
 
 
 def test_a_damaged_or_deleted_piece_stops_neither_thinning_nor_reading(tmp_path, monkeypatch):
