@@ -15,6 +15,7 @@ _MODULES = {
     "classic.summary": ["Summary", "TrainSummary", "ValidationSummary"],
     "classic.tbx_wrapper": ["TBXWrapper"],
     "device": ["prepare_device"],
+    "log_handler": ["LogHandler"],
     "meters.time_meter": ["TimeMeter"],
     "profiling.profiler": ["Profiler"],
     "record.entries": ["Finding"],
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from distlog.classic.summary import ValidationSummary as ValidationSummary
     from distlog.classic.tbx_wrapper import TBXWrapper as TBXWrapper
     from distlog.device import prepare_device as prepare_device
+    from distlog.log_handler import LogHandler as LogHandler
     from distlog.meters.time_meter import TimeMeter as TimeMeter
     from distlog.profiling.profiler import Profiler as Profiler
     from distlog.record.entries import Finding as Finding

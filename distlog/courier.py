@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
@@ -28,6 +28,7 @@ MAX_REPORT_BYTES = 32 << 20
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
 _run_numbers = {"run": itertools.count(), "logger": itertools.count()}
+Item = TypeVar("Item")
 
 
 class Destination(Protocol):
@@ -78,6 +79,7 @@ class Courier:
         self._next_step = first_step
         self._steps: deque[EndedStep] = deque()
         self._lines: deque[tuple[int, str]] = deque()
+        self._warnings: deque[tuple[str, str]] = deque()
         self._sent_info: RankInfo | None = None
         self._nonfinite: set[str] = set()
         self._dropped = 0
@@ -103,6 +105,11 @@ class Courier:
         if self.info.rank == 0:  # other ranks' lines wait there for their like in any case
             self._wake.set()
 
+    def add_warning(self, place: str, text: str) -> None:
+        self._warnings.append((place, text))
+        if len(self._warnings) > 2 * _MAX_LINES:
+            self.send()
+
     def send(
         self,
         query: Query | None = None,
@@ -116,7 +123,7 @@ class Courier:
             # Steps that end meanwhile are left to the next tick.
             last_step = self._steps[-1].step if self._steps else -1
             report = self._report()
-            while self._next_step <= last_step or len(report.lines) == _MAX_LINES:
+            while self._next_step <= last_step or _MAX_LINES in (len(report.lines), len(report.warnings)):
                 self._post(report)
                 report = self._report()
             if on_tick or closing:  # reading /proc is no work for a training step
@@ -176,10 +183,17 @@ class Courier:
             values += len(meters.totals) + 100 * len(meters.histograms)
             self._next_step = step + 1
         info = None if self.info == self._sent_info else self.info
-        lines = [self._lines.popleft() for _ in range(min(len(self._lines), _MAX_LINES))]
+        lines, warnings = _oldest(self._lines), _oldest(self._warnings)
         status = self._observer.status()
         return Report(
-            self._next_step, status, info, steps, lines, troubles=sorted(troubles), nonfinite=nonfinite
+            self._next_step,
+            status,
+            info,
+            steps,
+            lines,
+            warnings,
+            troubles=sorted(troubles),
+            nonfinite=nonfinite,
         )
 
     def _newly_nonfinite(self, step: Step) -> list[tuple[int, str, str]]:
@@ -224,6 +238,10 @@ class Courier:
         if self._warning and not self._warned:
             self._warned = True
             warn(f"rank {self.info.rank} {self._warning}")
+
+
+def _oldest(queue: deque[Item]) -> list[Item]:
+    return [queue.popleft() for _ in range(min(len(queue), _MAX_LINES))]
 
 
 def _packed(value: object) -> bytes:

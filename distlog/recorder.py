@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
@@ -49,6 +50,10 @@ class Recorder:
         self._observer = Observer(profiler.timeline, lambda: self.step, lambda: self._calls)
         self.courier = Courier(self._info(), self.step, self.destination, self._observer)
 
+    @property
+    def dir(self) -> Path:
+        return self.destination.dir
+
     def add(self, call: LogCall | HistogramCall) -> None:
         with self._lock:
             self._calls += 1
@@ -82,13 +87,9 @@ class Recorder:
             self._meters.add_up()
             query = Query(next(self._query_ids), self.step, deadline.left, dict(self._meters.totals))
         self.courier.send(query)
-        answer = Answer(query.id, missing=[0])
         with self._profiler.phase("wait"):
-            # An answer with another id is for a call that was given up.
-            while reply := self.destination.fetch(answer_deadline):
-                if (latest := _decode_answer(reply)).id == query.id:
-                    answer = latest
-                    break
+            reply = self.destination.fetch(answer_deadline)
+        answer = _decode_answer(reply) if reply else Answer(missing=[0])
         if answer.missing:
             raise TimeoutError(
                 f"{name_ranks(answer.missing)} did not come to all_reduce at step {query.step} "

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 import torch
 
+from distlog.bystander import Bystander
 from distlog.collector.options import Options, seconds
 from distlog.exiting import call_at_exit, current_error
 from distlog.meters import calls, histogram
@@ -37,6 +38,7 @@ def init(
     stage: int | str | None = None,
     hang_after: float | None = None,
     sinks: Iterable[Sink] = (),
+    peak_flops: float | None = None,
 ) -> "Run":
     """Open a run. Call it on every rank, before or after `init_process_group`, or with no process group.
 
@@ -49,8 +51,10 @@ def init(
         stage: A label for ranks whose work differs by design. Ranks are compared within a stage.
         hang_after: Seconds without a finished step that count as a hang.
         sinks: More outputs, beside TensorBoard, the text files and the console.
+        peak_flops: One device's peak FLOP/s. With the key `flops`, it gives model FLOPs utilization.
     """
-    return Run(Options(dir, config, every, start_step, total_steps, stage, hang_after, sinks))
+    options = Options(dir, config, every, start_step, total_steps, stage, hang_after, sinks, peak_flops)
+    return Run(options.from_environment())
 
 
 class Run:
@@ -63,7 +67,7 @@ class Run:
         self._pid = caller.pid
         self._unfinished_line = ""
         self._closed = False
-        self._opened: Recorder | None = None
+        self._opened: Recorder | Bystander | None = None
         if not rank_may_come_later():  # otherwise it opens on first use
             self._recorder()
         self._cancel_exit = call_at_exit(self.close)
@@ -71,7 +75,7 @@ class Run:
     @property
     def dir(self) -> Path:
         """The run folder, the same on every rank. Off rank 0, the first use waits for rank 0."""
-        return self._recorder().destination.dir
+        return self._recorder().dir
 
     @property
     def rank(self) -> int:
@@ -124,8 +128,7 @@ class Run:
         flush: bool = False,
     ) -> None:
         """Like the built-in, but to rank 0's console and log. A line that many ranks print appears once."""
-        elsewhere = file not in (None, sys.stdout, sys.stderr)
-        if elsewhere or self._opened is None or self._closed or caller.pid != self._pid:
+        if file not in (None, sys.stdout, sys.stderr) or (recorder := self._live()) is None:
             print(*args, sep=sep, end=end, file=file, flush=flush)
             return
         print(*args, sep=sep, end=end, file=(text := io.StringIO()))
@@ -133,15 +136,14 @@ class Run:
         self._unfinished_line = rest[: MAX_LINE_LENGTH + 1]
         for line in lines:
             cut = " [cut]" if len(line) > MAX_LINE_LENGTH else ""
-            self._opened.courier.add_line(
-                self.current_step, one_line(line[:MAX_LINE_LENGTH].rstrip("\r")) + cut
-            )
+            recorder.courier.add_line(self.current_step, one_line(line[:MAX_LINE_LENGTH].rstrip("\r")) + cut)
 
     def watch(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Time forward, backward, optimizer, and waiting for other ranks."""
-        self.profiler.watch(model, optimizer)
-        if self._opened is not None:
-            self._opened.look_at_device()
+        if not self._options.disabled:
+            self.profiler.watch(model, optimizer)
+        if recorder := self._live():
+            recorder.look_at_device()
 
     def iterate(self, iterable: Iterable[Item]) -> TimedIterable[Item]:
         """The same items, with the time spent fetching them booked as `data`."""
@@ -157,7 +159,9 @@ class Run:
         Returns False if that did not happen in time.
         """
         deadline = Deadline(seconds("timeout", timeout))
-        return self._closed or caller.pid != self._pid or self._recorder().flush(deadline)
+        if self._closed or caller.pid != self._pid:
+            return True
+        return isinstance(recorder := self._recorder(), Bystander) or recorder.flush(deadline)
 
     def close(self, timeout: float = 5) -> None:
         """Deliver everything, and give up on whatever makes no progress for `timeout` seconds."""
@@ -169,7 +173,8 @@ class Run:
         self._closed = True
         self._cancel_exit()
         self.profiler.watcher.detach()
-        self._recorder().close(patience, current_error())
+        if isinstance(recorder := self._recorder(), Recorder):
+            recorder.close(patience, current_error())
 
     def __enter__(self) -> "Run":
         return self
@@ -177,12 +182,20 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _recorder(self) -> Recorder:
+    def _recorder(self) -> Recorder | Bystander:
         if self._opened is None:
-            self._opened = Recorder(self._options, find_world() or World(), self.profiler)
+            options, world = self._options, find_world() or World()
+            self._opened = (
+                Bystander(options, world) if options.disabled else Recorder(options, world, self.profiler)
+            )
         return self._opened
 
-    def _while_open(self, call: str) -> Recorder:
+    def _live(self) -> Recorder | None:
+        """The recorder, if this process has one that is running."""
+        running = not self._closed and caller.pid == self._pid
+        return self._opened if running and isinstance(self._opened, Recorder) else None
+
+    def _while_open(self, call: str) -> Recorder | Bystander:
         if caller.pid != self._pid:
             raise RuntimeError(
                 f"{call} was called in a forked process, such as a DataLoader's worker, where nothing would "

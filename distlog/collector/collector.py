@@ -13,12 +13,15 @@ from distlog.collector.lines import LineMerger
 from distlog.collector.losses import Losses
 from distlog.collector.monitor import Monitor
 from distlog.collector.nonfinite import Nonfinite
+from distlog.collector.options import Options
 from distlog.collector.outputs import Outputs
 from distlog.collector.progress import ProgressMeter
 from distlog.collector.queries import Queries
 from distlog.collector.roster import Roster
 from distlog.collector.series import Series
 from distlog.collector.summary import Summary
+from distlog.collector.throughput import rates_of
+from distlog.collector.warnings import WarningMerger
 from distlog.collector.watchdog import Watchdog
 from distlog.record import codec
 from distlog.record.entries import Entry, Finding, Start, Step, merge_steps
@@ -41,11 +44,11 @@ class Collector:
         start: Start,
         tree: Tree,
         outputs: Outputs,
-        hang_after: float | None,
+        options: Options,
         heartbeat: Callable[[Roster], None],
     ) -> None:
         self._heartbeat = heartbeat
-        self._start = start
+        self._peak_flops = options.peak_flops
         self._outputs = outputs
         self._changed = threading.Condition()
         self._roster = Roster(tree)
@@ -54,13 +57,14 @@ class Collector:
         self._assembler = Assembler()
         self._queries = Queries(self._roster)
         self._lines = LineMerger()
+        self._warnings = WarningMerger()
         self._series = Series(start, self._kinds.keys)
         self._progress = ProgressMeter(start)
         self._monitor = Monitor(tree.size)
         self._nonfinite = Nonfinite()
         self._summary = Summary()
-        self._watchdog = Watchdog(self._roster, start, hang_after)
-        self._losses = Losses(self._roster, start.start_step, hang_after)
+        self._watchdog = Watchdog(self._roster, start, options.hang_after)
+        self._losses = Losses(self._roster, start.start_step, options.hang_after)
         self._entries: list[Entry] = [start]
         self._shown_below = start.start_step
         self._started = self._active = self._urgent = False
@@ -183,6 +187,8 @@ class Collector:
             self._nonfinite.add(rank, *fault)
         for step_number, text in report.lines:
             self._lines.add(rank, step_number, text)
+        for place, text in report.warnings:
+            self._warnings.add(rank, place, text)
         for sample in report.samples:
             self._entries += [sample, *self._series.add_sample(sample)]
             self._monitor.add_sample(sample)
@@ -202,7 +208,7 @@ class Collector:
             text = f"nothing has come from {name_ranks(absent)}: does every rank call distlog.init?"
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
-        self._entries += self._lines.due(everything=final)
+        self._entries += [*self._lines.due(everything=final), *self._warnings.due(everything=final)]
         self._put_out(
             self._assembler.release(math.inf if final else self._complete_below(), roster.ended_below)
         )
@@ -246,12 +252,13 @@ class Collector:
             self._show(steps)
 
     def _show(self, steps: list[Step]) -> None:
-        timings = timings_of(steps, self._roster.info)
-        self._entries += self._series.add(steps, timings)
+        timings = every_step = timings_of(steps, self._roster.info)
         if timings.steps and not self._started:
             # The first step also holds whatever the script did between `init` and its loop.
             timings, self._started = timings[1:], True
-        self._progress.add(steps, timings)
+        rates = rates_of(steps, timings, self._peak_flops)
+        self._entries += self._series.add(steps, every_step, rates)
+        self._progress.add(steps, timings, rates)
         if timings.steps:
             for reader in (self._monitor, self._watchdog, self._summary):
                 reader.add(timings)

@@ -11,7 +11,7 @@ from distlog.collector.options import Options
 from distlog.collector.outputs import Outputs, warn
 from distlog.collector.roster import Roster
 from distlog.record import codec
-from distlog.record.entries import RawEvent, Roll, Shown, Standing, Start, Stored, Worded
+from distlog.record.entries import Finding, Line, RawEvent, Roll, Shown, Standing, Start, Stored, Worded
 from distlog.record.text import one_line
 from distlog.sinks.console import ConsoleSink
 from distlog.sinks.record import RecordSink
@@ -50,14 +50,17 @@ class Home:
         self.outputs.add("the TensorBoard file", events, kinds=Shown | RawEvent, on_disk=True)
         for name, text_sink in text_sinks.items():
             self.outputs.add(name, text_sink, kinds=Worded, on_disk=True)
-        if not options.classic:
-            self.outputs.add("the console", ConsoleSink(), kinds=Worded)
+        if not options.classic and options.verbosity != "silent":
+            console = ConsoleSink(with_stacks=options.verbosity == "verbose")
+            self.outputs.add(
+                "the console", console, kinds=Finding | Line if options.verbosity == "quiet" else Worded
+            )
         for sink in options.sinks:
             self.outputs.add(f"the sink {type(sink).__name__}", sink)
         self._next_heartbeat = Deadline(0)
         self._query = 0
         self._standings: list[Standing] = []
-        self._collector = Collector(start, tree, self.outputs, options.hang_after, self._heartbeat)
+        self._collector = Collector(start, tree, self.outputs, options, self._heartbeat)
         self._hub = Hub(0, tree, stores, lambda: os.fsencode(self.dir), self._collector) if stores else None
 
     def post(self, message: bytes) -> bool:

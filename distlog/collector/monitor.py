@@ -9,24 +9,23 @@ from distlog.record.entries import Finding, Sample
 from distlog.record.timings import Timings
 from distlog.transport.threads import Deadline
 
-_INTERVAL_SECONDS = 0.9
-# A look takes longer the more ranks and new steps there are, so jobs with more than this get fewer.
-_RANKS_A_LOOK, _STEPS_A_LOOK = 512, 128
+# A look takes milliseconds from rank 0, and more with more ranks, so very wide jobs get fewer.
+_INTERVAL_SECONDS, _SECONDS_A_RANK = 2.9, 0.002
 
 
 class Monitor:
     def __init__(self, world_size: int) -> None:
         self.witness = Witness()
-        self._world_size = world_size
+        self._interval = max(_INTERVAL_SECONDS, world_size * _SECONDS_A_RANK)
         self._diagnosis = LiveDiagnosis()
         self._memory = MemoryWatch()
-        self._new_steps = 0
+        self._has_news = False
         self._found: list[Finding] = []
-        self._due = Deadline(_INTERVAL_SECONDS)
+        self._due = Deadline(self._interval)
 
     def add(self, timings: Timings) -> None:
         self._diagnosis.add(timings)
-        self._new_steps += len(timings.steps)
+        self._has_news |= bool(timings.steps)
 
     def add_sample(self, sample: Sample) -> None:
         self._found += self._memory.add(sample)
@@ -35,8 +34,7 @@ class Monitor:
         """What has changed since the last call, in the times and in the samples."""
         found, self._found = self._found, []
         yield from found
-        if self._new_steps and (final or not self._due.left):
-            load = max(self._world_size / _RANKS_A_LOOK, min(self._new_steps / _STEPS_A_LOOK, 2.5), 1)
-            self._due, self._new_steps = Deadline(load * _INTERVAL_SECONDS), 0
+        if self._has_news and (final or not self._due.left):
+            self._due, self._has_news = Deadline(self._interval), False
             for finding in self._diagnosis.look():
                 yield self.witness.explain(finding, self._diagnosis.recent)

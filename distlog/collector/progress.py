@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from distlog.record.entries import Progress, Start, Step
 from distlog.record.timings import Timings
-from distlog.record.values import Total
+from distlog.record.values import Total, merge_by_name
 from distlog.transport.threads import Deadline
 
 _INTERVAL_SECONDS = 3.0
@@ -34,11 +34,13 @@ class ProgressMeter:
         self._steps_done = start.start_step
         self._due = Deadline(_INTERVAL_SECONDS)
         self._totals: dict[str, Total] = {}
+        self._rates: dict[str, Total] = {}
         self._phases = PhaseMeans()
         self._changed = False
 
-    def add(self, steps: list[Step], timings: Timings) -> None:
+    def add(self, steps: list[Step], timings: Timings, rates: list[Step]) -> None:
         self._changed = True
+        self._rates = merge_by_name([self._rates, *(step.totals for step in rates)])
         for step in steps:
             self._totals |= step.totals
             if step.times:
@@ -48,10 +50,12 @@ class ProgressMeter:
     def due(self, *, final: bool) -> list[Progress]:
         if not self._changed or (self._due.left and not final):
             return []
-        values = {name: total.result for name, total in self._totals.items()}
-        progress = Progress(
-            time.time(), self._steps_done, self._start.total_steps, values, self._phases.seconds()
+        values, rates = (
+            {name: one.result for name, one in some.items()} for some in (self._totals, self._rates)
         )
-        self._totals, self._phases, self._changed = {}, PhaseMeans(), False
+        progress = Progress(
+            time.time(), self._steps_done, self._start.total_steps, values, self._phases.seconds(), rates
+        )
+        self._totals, self._rates, self._phases, self._changed = {}, {}, PhaseMeans(), False
         self._due = Deadline(_INTERVAL_SECONDS)
         return [progress]

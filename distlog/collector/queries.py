@@ -43,6 +43,6 @@ class Queries:
                 continue
             totals = {} if missing else merge_by_name(queries[rank].totals for rank in sorted(queries))
             values = {name: total.result for name, total in totals.items()}
-            by_id = {id: codec.encode(Answer(id, values, missing)) for id in {q.id for q in queries.values()}}
-            self._answers.update({rank: (query.id, by_id[query.id]) for rank, query in queries.items()})
+            answer = codec.encode(Answer(values, missing))
+            self._answers.update({rank: (query.id, answer) for rank, query in queries.items()})
             del self._meetings[step]

@@ -138,10 +138,11 @@ class Progress(_Entry, frozen=True):
     total_steps: int | None
     values: dict[str, Number]
     phases: dict[str, float]
+    rates: dict[str, float] = {}  # by their tags
 
 
 class Given(Scalars, frozen=True):
-    """Points that a classic writer was given, at any step. No other rank's values merge into them."""
+    """Points that nothing merges into: throughput, and those that a classic writer was given at any step."""
 
 
 class RawEvent(_Entry, frozen=True):

@@ -16,7 +16,6 @@ class Query(Struct, frozen=True):
 
 
 class Answer(Struct, frozen=True):
-    id: int
     values: dict[str, Number] = {}
     missing: list[int] = []  # the ranks that did not come
 
@@ -65,6 +64,7 @@ class Report(Struct, omit_defaults=True):
     info: RankInfo | None = None
     steps: list[Step] = []
     lines: list[tuple[int, str]] = []  # (step, text)
+    warnings: list[tuple[str, str]] = []  # (place, text), from `logging`
     samples: list[Sample] = []
     troubles: list[str] = []
     query: Query | None = None

@@ -3,27 +3,25 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from distlog.record.entries import Entry, Finding
-from distlog.sinks.wording import line_for
+from distlog.sinks.wording import details, line_for
 
 
 class ConsoleSink:
     """Keeps the stream that it started with, or its lines would land in a later `redirect_stdout`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_stacks: bool = False) -> None:
+        self._with_stacks = with_stacks
         self._stream = sys.stdout
         # By hand, because importing rich draws from the user's random state.
         terminal = getattr(self._stream, "isatty", bool)() and os.environ.get("TERM") != "dumb"
         self._alarm = "\x1b[1;33m{}\x1b[0m" if terminal and not os.environ.get("NO_COLOR") else "{}"
 
     def write(self, entries: Sequence[Entry]) -> None:
-        lines = ((entry, line) for entry in entries if (line := line_for(entry)) is not None)
-        text = "".join(
-            f"{self._alarm.format(line) if isinstance(entry, Finding) else line}\n" for entry, line in lines
-        )
+        text = "".join(f"{line}\n" for entry in entries for line in self._lines(entry))
         if not text:
             return
         if getattr(self._stream, "closed", False):  # it was itself a redirect, which has ended
@@ -40,6 +38,12 @@ class ConsoleSink:
 
     def close(self) -> None:
         """Standard output is the program's."""
+
+    def _lines(self, entry: Entry) -> Iterator[str]:
+        if (line := line_for(entry)) is not None:
+            yield self._alarm.format(line) if isinstance(entry, Finding) else line
+        if self._with_stacks and isinstance(entry, Finding):
+            yield from (f"    {detail}" for detail in details(entry))
 
 
 def _write(stream: TextIO, data: bytes, encoding: str) -> None:

@@ -8,6 +8,11 @@ from distlog.record.values import Number
 
 _MAX_VALUES = 6
 _SHORT = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
+_RATES = {
+    "throughput/samples_per_s": "{:,.1f} samples/s",
+    "throughput/tokens_per_s": "{:,.0f} tokens/s",
+    "throughput/mfu": "MFU {:.1%}",
+}
 
 
 def line_for(entry: Entry) -> str | None:
@@ -45,6 +50,7 @@ def _progress(progress: Progress) -> str:
         parts.append(f"{duration(seconds)}/step")
         if set(progress.phases) != {"other"}:
             parts.append(_phases(progress.phases, seconds))
+        parts += [form.format(progress.rates[tag]) for tag, form in _RATES.items() if tag in progress.rates]
         if progress.total_steps and progress.total_steps > progress.steps_done:
             parts.append(f"ETA {duration(seconds * (progress.total_steps - progress.steps_done))}")
     return " | ".join(parts)

@@ -3,6 +3,7 @@
 import pytest
 
 from distlog.collector.collector import Collector
+from distlog.collector.options import Options
 from distlog.record import codec
 from distlog.record.entries import Finding, Line, Progress, Scalars, Start, Step
 from distlog.record.messages import Failure, Report, Status
@@ -15,7 +16,9 @@ from distlog.transport.tree import Tree
 class Job:
     def __init__(self, size, **start):
         self.entries = []
-        self.collector = Collector(Start(0, "run", size, **start), Tree(size), self, None, lambda _: None)
+        self.collector = Collector(
+            Start(0, "run", size, **start), Tree(size), self, Options("run"), lambda _: None
+        )
 
     def put(self, entries):
         self.entries += entries

@@ -1,0 +1,101 @@
+"""DISTLOG_DIR, DISTLOG_VERBOSITY and DISTLOG_DISABLE."""
+
+import math
+import threading
+
+import pytest
+import torch
+
+import distlog
+from tests.processes import run_ranks
+from tests.runs import log_lines, points
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [
+        ("runs/a", "scratch/runs/a"),
+        ("{tmp}/work/runs/a", "scratch/runs/a"),
+        ("{tmp}/scratch/a", "scratch/a"),
+        ("../a", "scratch{tmp}/a"),
+    ],
+)
+def test_a_moved_run_keeps_its_own_path_beneath_the_new_place(tmp_path, monkeypatch, asked, given):
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("DISTLOG_DIR", "../scratch")
+    with distlog.init(asked.format(tmp=tmp_path)) as run:
+        run.log({"x": 1})
+
+    assert run.dir == tmp_path / given.format(tmp=tmp_path)
+    assert points(run.dir) == {"x": [(0, 1)]}
+    assert list((tmp_path / "work").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("verbosity", "shown"),
+    [("silent", ""), (" Quiet", "mine nonfinite lost_rank"), ("", "distlog mine nonfinite lost_rank step")],
+)
+def test_verbosity_changes_the_console_and_not_the_log(tmp_path, monkeypatch, capsys, verbosity, shown):
+    def first_words(lines):
+        return {line.split()[0].rstrip(":") for line in lines if not line.startswith(" ")}
+
+    monkeypatch.setenv("DISTLOG_VERBOSITY", verbosity)
+    fail(tmp_path)
+
+    console = capsys.readouterr().out
+    assert first_words(console.splitlines()) == set(shown.split())
+    assert "Traceback" not in console
+    assert first_words(log_lines(tmp_path)) == {"distlog", "mine", "nonfinite", "lost_rank", "step"}
+
+
+def test_verbose_shows_a_findings_traceback(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DISTLOG_VERBOSITY", "verbose")
+    fail(tmp_path)
+    assert "    Traceback" in capsys.readouterr().out
+
+
+def fail(folder):
+    with pytest.raises(KeyError), distlog.init(folder) as run:  # noqa: PT012
+        run.print("mine")
+        run.log({"x": math.nan})
+        run.step()
+        raise KeyError
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cure"),
+    [("VERBOSITY", "loud", "normal, quiet"), ("DISABLE", "maybe", "0, false"), ("DIR", "s3://a", "local")],
+)
+def test_a_wrong_value_is_an_error_that_names_the_variable(tmp_path, monkeypatch, variable, value, cure):
+    monkeypatch.setenv(f"DISTLOG_{variable}", value)
+    with pytest.raises(ValueError, match=f"DISTLOG_{variable} .*{cure}"):
+        distlog.init(tmp_path)
+
+
+def train_turned_off(rank, folder):
+    model = torch.nn.Linear(1, 1)
+    with distlog.init(folder, start_step=5) as run:
+        run.watch(model)
+        for x in run.iterate([1.0, 2.0]):
+            run.step()
+            with run.phase("mine"):
+                run.log({"x": torch.tensor(x + rank)}, n=1 + 2 * rank)
+                run.histogram("h", [x])
+        threads = [thread.name for thread in threading.enumerate() if "distlog" in thread.name]
+        return run.all_reduce(), run.flush(), run.current_step, run.rank, threads, len(model._forward_hooks)
+
+
+def test_turned_off_it_starts_and_writes_nothing_and_all_reduce_is_still_right(tmp_path):
+    results = run_ranks(2, train_turned_off, tmp_path / "run", env=lambda _: {"DISTLOG_DISABLE": "1"})
+
+    assert results == [({"x": 2.75}, True, 7, rank, [], 0) for rank in range(2)]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_turned_off_print_is_the_built_in_and_the_folder_is_there_to_save_in(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DISTLOG_DISABLE", "true")
+    with distlog.init(tmp_path / "run") as run:
+        run.print("a", 1)
+        assert list(run.dir.iterdir()) == []
+    assert capsys.readouterr().out == "a 1\n"
