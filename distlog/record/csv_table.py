@@ -8,6 +8,8 @@ from itertools import islice
 from operator import itemgetter
 
 _DELIMITERS = ",;\t|"
+# An apostrophe too, so that taking one off is always right.
+_FORMULA = ("=", "+", "-", "@", "'")
 _HEADER_WITHIN = 50  # lines
 _MAYBE_THOUSANDS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _WHOLE = re.compile(r"\+?(\d{1,15})(?:[.,]0*)?")
@@ -62,6 +64,15 @@ class Table:
 
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
+
+
+def with_guard(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    return f"'{text}" if text.lstrip().startswith(_FORMULA) else text
+
+
+def without_guard(cell: str) -> str:
+    return cell[1:] if cell and with_guard(cell[1:]) == cell else cell
 
 
 def whole_number(column: str, text: str) -> int:

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from distlog.record.csv_table import Amounts, Table, whole_number
+from distlog.record.csv_table import Amounts, Table, whole_number, without_guard
 from distlog.record.entries import STANDARD_PHASES, RankInfo
 from distlog.record.files import RecordError
 from distlog.record.timings import Floats, Timings
 
 MAX_BYTES = 200_000_000
 MAX_CELLS = 20_000_000  # steps x ranks x phases, which a small but sparse file can pass too
-_REQUIRED, _OPTIONAL = ("step", "rank", "phase", "seconds"), ("stage", "host", "tokens")
+_REQUIRED, _OPTIONAL = ("step", "rank", "phase", "seconds"), ("stage", "host", "tokens", "hidden_waits")
 
 
 def read_timings(path: str | os.PathLike[str]) -> Timings:
@@ -51,11 +51,18 @@ def _read_rows(table: Table) -> tuple[Floats, tuple[str, ...], dict[int, RankInf
     phases = {name: index for index, name in enumerate(STANDARD_PHASES)}
     stages: dict[int, str] = {}
     hosts: dict[int, str] = {}
+    hidden: set[int] = set()
+    text_of = cache(without_guard)
     step_of, rank_of = cache(partial(whole_number, "step")), cache(partial(whole_number, "rank"))
     times, counts = Amounts("seconds", table), Amounts("tokens", table)
     try:
-        for step_text, rank_text, phase, seconds, stage, host, tokens in table:
+        for step_text, rank_text, phase, seconds, stage, host, tokens, hidden_waits in table:
             step, rank = step_of(step_text), rank_of(rank_text)
+            phase, stage, host = text_of(phase), text_of(stage), text_of(host)
+            if hidden_waits not in ("", "0", "1"):
+                raise ValueError(f"hidden_waits is {hidden_waits[:40]!r}: write 0 or 1")
+            if hidden_waits == "1":
+                hidden.add(rank)
             if not phase:
                 raise ValueError("the phase is empty")
             if stage and stages.setdefault(rank, stage) != stage:
@@ -72,7 +79,10 @@ def _read_rows(table: Table) -> tuple[Floats, tuple[str, ...], dict[int, RankInf
     counts.check()
     if not rows:
         raise ValueError("there are no timings below the header")
-    info = {r: RankInfo(r, hosts.get(r, ""), 0, "", stages.get(r)) for r in stages.keys() | hosts.keys()}
+    info = {
+        r: RankInfo(r, hosts.get(r, ""), 0, "", stages.get(r), r in hidden)
+        for r in {*stages, *hosts, *hidden}
+    }
     return np.frombuffer(rows).reshape(-1, 6), tuple(phases), info
 
 

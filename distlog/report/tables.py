@@ -9,12 +9,12 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
+from distlog.record.csv_table import with_guard
 from distlog.record.history import History
 from distlog.record.text import one_line
 from distlog.record.timings import Timings
 
 Cell = str | int | float | None
-_FORMULA = ("=", "+", "-", "@", "'")  # an apostrophe too, so that taking one off is always right
 
 
 class Rows(NamedTuple):
@@ -66,15 +66,9 @@ def _plain(gauge: float) -> Cell:
 
 
 def write_csv(table: Rows, file: TextIO) -> None:
-    writer, text = csv.writer(file, lineterminator="\n"), cache(_spreadsheet_text)
+    writer, text = csv.writer(file, lineterminator="\n"), cache(lambda cell: with_guard(one_line(cell)))
     writer.writerow(table.columns)
     writer.writerows([text(cell) if isinstance(cell, str) else cell for cell in row] for row in table.rows)
-
-
-def _spreadsheet_text(text: str) -> str:
-    """An apostrophe keeps a spreadsheet from running it as a formula."""
-    text = one_line(text)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA) else text
 
 
 def write_json_lines(table: Rows, file: TextIO) -> None:

@@ -16,7 +16,7 @@ from distlog.record.entries import Finding
 from distlog.record.timing_csv import read_timings
 from distlog.report import trace
 from tests.cli.records import command, write_job
-from tests.diagnosis.simulation import BACKWARD, DATA, FORWARD, OTHER, job, own_work
+from tests.diagnosis.simulation import BACKWARD, DATA, FORWARD, OTHER, WAIT, job, own_work
 from tests.processes import started
 from tests.record.synthetic import shrink_the_record, write_run
 
@@ -88,7 +88,29 @@ def more_tokens():
     return replace(job(work), gauges={"tokens": tokens, "gc": np.full((120, 4), 0.00025)})
 
 
-ROUND_TRIPS = [(straggler, "straggler"), (long_stage, "stage"), (more_tokens, "imbalance")]
+def hidden_waits():
+    """Half of the ranks wait in `other`, where the rest wait in `wait`."""
+    work = own_work(4, 120)
+    work[40:, 2, DATA] += 0.06
+    timings = job(work, hidden_waits=True)
+    timings.seconds[:, :2, OTHER] += timings.seconds[:, :2, WAIT]
+    timings.seconds[:, :2, WAIT] = 0
+    return timings
+
+
+def formula_names():
+    work = own_work(4, 120)
+    work[:, 2:, FORWARD] += 0.04
+    return job(work, stages=["'a", "'a", "-1", "-1"])
+
+
+ROUND_TRIPS = [
+    (straggler, "straggler"),
+    (long_stage, "stage"),
+    (more_tokens, "imbalance"),
+    (hidden_waits, "straggler"),
+    (formula_names, "stage"),
+]
 
 
 @pytest.mark.parametrize(("make", "kind"), ROUND_TRIPS)
