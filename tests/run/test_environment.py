@@ -38,7 +38,7 @@ def test_a_moved_run_keeps_its_own_path_beneath_the_new_place(tmp_path, monkeypa
 )
 def test_verbosity_changes_the_console_and_not_the_log(tmp_path, monkeypatch, capsys, verbosity, shown):
     def first_words(lines):
-        return {line.split()[0].rstrip(":") for line in lines if not line.startswith(" ")}
+        return {line.split()[0].rstrip(":") for line in lines if line[:1].strip()}
 
     monkeypatch.setenv("DISTLOG_VERBOSITY", verbosity)
     fail(tmp_path)
