@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from distlog.cli.errors import fail
-from distlog.cli.opening import opened
+from distlog.cli.opening import opened, refuse_foreign
 from distlog.record.text import one_line
 from distlog.training.writing import replacing
 
@@ -25,6 +25,8 @@ def report(
 
     path = (output or run).expanduser()
     with opened(run) as history:
+        if not history.tags:
+            refuse_foreign(history)
         path = path / FILE_NAME if path.is_dir() else path
         # No file of a run has this ending, so a slip cannot replace one.
         if path.resolve().suffix.lower() not in (".html", ".htm"):

@@ -55,10 +55,17 @@ def test_a_runs_own_files_are_never_replaced(folder, output):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("missing", "is not a folder"), ("empty", "holds no distlog run"), (".", "these folders in it do: run")],
+    [
+        ("missing", "is not a folder"),
+        ("empty", "holds no distlog run"),
+        ("unborn", "has not started"),
+        (".", "these folders in it do: run"),
+    ],
 )
 def test_a_folder_without_a_run_gets_one_line_and_no_file(tmp_path, folder, name, reason):
     (tmp_path / "empty").mkdir()
+    (tmp_path / "unborn/record").mkdir(parents=True)
+    (tmp_path / "unborn/record/000001.bin").touch()
     before = set(tmp_path.rglob("*"))
     result = report(tmp_path / name)
     [line] = result.stderr.splitlines()

@@ -12,8 +12,7 @@ from distlog.record.overview import Overview
 from distlog.record.text import duration, name_ranks
 from distlog.report.analysis import Analysis
 
-# Rank 0 writes every second. The rest allows for NFS's caches and for clocks that differ.
-_LIVE_SECONDS = 60
+_STALE_SECONDS = 10  # rank 0 writes every second
 
 
 def time_of(wall_time: float) -> str:
@@ -21,15 +20,21 @@ def time_of(wall_time: float) -> str:
 
 
 def has_stopped(history: History) -> bool:
-    return not history.ended and time.time() - _last_heard(history) > _LIVE_SECONDS
+    return not history.ended and time.time() - _last_heard(history) > _STALE_SECONDS
 
 
-def state(history: History) -> str:
+def state(history: History, stopped: bool) -> str:
     if history.start is None:
         return "TensorBoard events"
-    word = "Ended" if history.ended else "Last heard" if has_stopped(history) else "Still running at"
-    resumed = f", resumed from step {history.start.start_step:,}" if history.start.start_step else ""
-    return f"{word} {time_of(_last_heard(history))}{resumed}"
+    word = "Ended" if history.ended else "Never closed; last heard" if stopped else "Still running at"
+    heard = _last_heard(history)
+    still = heard - history.clock[1].max(initial=history.start.wall_time)
+    parts = [f"{word} {time_of(heard)}"]
+    if not history.ended and still > _STALE_SECONDS:
+        parts.append(f"with no step for {duration(still)}")
+    if history.start.start_step:
+        parts.append(f"resumed from step {history.start.start_step:,}")
+    return ", ".join(parts)
 
 
 def _last_heard(history: History) -> float:

@@ -23,8 +23,9 @@ _MAX_LINES = 200
 
 
 def page(history: History) -> bytes:
+    stopped = facts.has_stopped(history)  # first, since the rest takes time
     analysis = analysis_of_run(history)
-    verdict = verdict_of(history, analysis)
+    verdict = verdict_of(history, analysis, stopped)
     overview = phases.overview_for(history)
     metrics, histograms = curves.metrics(history), curves.histograms(history)
     samples = system.plots(history.readings, verdict.blamed)
@@ -41,7 +42,7 @@ def page(history: History) -> bytes:
         name=history.folder.resolve().name,
         version=VERSION,
         history=history,
-        state=facts.state(history),
+        state=facts.state(history, stopped),
         figures=facts.figures(history, overview, analysis),
         tables=facts.tables(history),
         verdict=verdict,

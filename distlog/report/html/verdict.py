@@ -11,13 +11,13 @@ from distlog.record.entries import Finding
 from distlog.record.history import History
 from distlog.record.text import duration, name_ranks, one_line
 from distlog.report.analysis import Analysis
-from distlog.report.html.facts import has_stopped
 
 _MAX_CARDS = 100
 _MAX_STACKS = 20
 _MAX_NAMED = 24  # characters of rank numbers in a title
 _STOPPING = ("hang", "lost_rank")
-_WITHOUT_SHARE = (*_STOPPING, "nonfinite", "memory")  # their cost is no share of the steps' time
+_FATAL = (*_STOPPING, "nonfinite")
+_WITHOUT_SHARE = (*_FATAL, "memory")  # their cost is no share of the steps' time
 _TITLES = {
     "straggler": "{who} {are} slow in {phase}",
     "rotating": "Stalls move from rank to rank",
@@ -31,7 +31,6 @@ _TITLES = {
 }
 _FATES = {"raised": "raised an exception", "died": "died", "silent": "fell silent"}
 _LABELS = {
-    "seconds": "time",
     "peer_seconds": "on its peers",
     "past_seconds": "before",
     "stall_seconds": "each stall",
@@ -39,6 +38,12 @@ _LABELS = {
     "rate": "steps affected",
     "bytes": "memory",
     "bytes_per_step": "growth a step",
+}
+_SECONDS_LABELS = {
+    "hang": "no step for at least",
+    "rotating": "a usual stall",
+    "slowdown": "a step now",
+    "stage": "its work a step",
 }
 _SHOWN_ELSEWHERE = ("why", "line", "line_share", "stacks", "traceback", "cause", "stage")
 _PLACE = re.compile(r" at step \d+ \((.+?:\d+ in [^()]+)\)")
@@ -89,16 +94,17 @@ class Verdict(NamedTuple):
         ]
 
 
-def verdict_of(history: History, analysis: Analysis) -> Verdict:
+def verdict_of(history: History, analysis: Analysis, stopped: bool) -> Verdict:
     recoveries = [found for found in analysis.findings if found.kind == "recovered"]
+    earlier = [note for one in history.attempts[:-1] for note in one.notes() if isinstance(note, Finding)]
     faults = [
-        (found, next((later for later in recoveries if _ends(later, found)), None))
+        (found, next((later for later in recoveries if _ends(later, found)), _resume(found, earlier)))
         for found in analysis.findings
         if found.kind != "recovered"
     ]
     faults.sort(key=lambda fault: _urgency(*fault))
     cards = [_card(*fault) for fault in faults[:_MAX_CARDS]]
-    return Verdict(cards, len(faults) - len(cards), *_without_findings(history, analysis))
+    return Verdict(cards, len(faults) - len(cards), *_without_findings(history, analysis, stopped))
 
 
 def _ends(recovery: Finding, fault: Finding) -> bool:
@@ -112,21 +118,28 @@ def _ends(recovery: Finding, fault: Finding) -> bool:
     return same and recovery.step >= fault.step
 
 
+def _resume(fault: Finding, earlier: list[Finding]) -> Finding | None:
+    """What ended an earlier attempt is over, though no finding says so."""
+    if fault.kind in _FATAL and fault in earlier:
+        return Finding("resumed", (), None, fault.step, 0.0, "The job has been resumed since.")
+    return None
+
+
 def _urgency(finding: Finding, recovery: Finding | None) -> tuple[bool, bool, float, int]:
-    fatal = finding.kind in (*_STOPPING, "nonfinite")
+    fatal = finding.kind in _FATAL
     return recovery is not None, not fatal, 0 if fatal else -finding.cost, finding.step
 
 
-def _without_findings(history: History, analysis: Analysis) -> tuple[str, str, str]:
+def _without_findings(history: History, analysis: Analysis, stopped: bool) -> tuple[str, str, str]:
     steps, ranks = analysis.timings.steps, analysis.timings.ranks
     if history.start is None:
         text = "This folder has no step times from distlog, so there are only curves."
         return "unknown", "No verdict", text
-    if has_stopped(history):
+    if stopped:
         text = "Nothing else was found. Rank 0 was killed or is frozen, or this folder is an old copy."
         return "unknown", "The job stopped without closing its run", text
     if not steps:
-        return "unknown", "No step has finished", "There are no step times to judge."
+        return "unknown", "No step times to judge", "No step has finished, or none was timed."
     if len(steps) <= SHORTEST_WINDOW:
         text = f"It takes {SHORTEST_WINDOW} steps after the first to look for a slow rank."
         return "unknown", "Too few steps to judge", text
@@ -165,7 +178,7 @@ def _title(finding: Finding, past: bool) -> str:
 
 def _figure(finding: Finding, recovery: Finding | None) -> tuple[str, str]:
     """What it costs, or if that is not a share of time, when it struck."""
-    if finding.kind == "hang" and recovery:
+    if finding.kind == "hang" and recovery and recovery.kind == "recovered":
         return duration(recovery.evidence["seconds"]), f"lost at step {finding.step:,}"
     if finding.kind in _WITHOUT_SHARE:
         return (
@@ -194,9 +207,7 @@ def _stack(finding: Finding, ranks: list[int], frames: list[str]) -> Stack:
 
 
 def _evidence(finding: Finding) -> Iterator[tuple[str, str]]:
-    labels = _LABELS | ({"seconds": "no step for at least"} if finding.kind == "hang" else {})
-    if finding.kind in ("straggler", "input_bound"):
-        labels["seconds"] = f"in {finding.phase}"
+    labels = _LABELS | {"seconds": _SECONDS_LABELS.get(finding.kind, f"in {finding.phase or 'a step'}")}
     for name, value in finding.evidence.items():
         in_title = (finding.kind, name) == ("nonfinite", "key")
         if name not in _SHOWN_ELSEWHERE and not in_title and value is not False and value != []:

@@ -116,7 +116,7 @@ def test_a_histogram_has_its_quantiles_and_its_nans(tmp_path):
         ({}, "The job is healthy"),
         ({"ranks": 1}, "The job is healthy"),
         ({"steps": 10}, "Too few steps to judge"),
-        ({"steps": 0}, "No step has finished"),
+        ({"steps": 0}, "No step times to judge"),
         ({"ended": False}, "The job stopped without closing its run"),
     ],
 )
@@ -127,7 +127,7 @@ def test_only_a_job_that_could_be_judged_is_called_healthy(tmp_path, options, ti
 def test_a_live_run_says_so(tmp_path):
     write_run(tmp_path, steps=60, ended=False, extra=[Roll(time.time())])
     assert titles(tmp_path) == ["The job is healthy so far"]
-    assert "Still running" in report(tmp_path)[0]
+    assert re.search("Still running at .*, with no step for ", report(tmp_path)[0])
 
 
 def hang(step, rank):
@@ -150,6 +150,13 @@ def test_what_stops_the_job_comes_first_and_what_is_over_comes_last(tmp_path):
     assert "<strong>1m10s</strong>lost at step 20" in markup
     assert "<code>data.py:41 in load</code>" in markup
     assert '"faint">torch/loader.py:7 in fetch</span><span class="here">/home/me/data.py:41' in markup
+
+
+def test_what_ended_an_earlier_attempt_is_over_after_a_resume(tmp_path):
+    write_run(tmp_path, steps=30, extra=[hang(30, 1)], ended=False)
+    write_run(tmp_path, start_step=20, steps=100, straggler=(3, 40))
+    assert titles(tmp_path) == ["Rank 3 is slow in backward", "Rank 1 hung the job in data"]
+    assert "hang, resumed" in report(tmp_path)[0]
 
 
 def test_findings_past_the_limit_are_counted(tmp_path):

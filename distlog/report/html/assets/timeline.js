@@ -219,10 +219,12 @@ function stepTime(data, width) {
   const x = columns.map((column) => (timeline.first[column] + timeline.last[column]) / 2);
   const means = columns.map((column) => timeline.walls[column]);
   const peaks = columns.map((column, at) => (timeline.thinned ? Math.max(timeline.longest[column], means[at]) : means[at]));
-  const [top, bottom] = [largest(peaks), quantile(means.filter(Boolean), 0)];
+  // The first step holds start-up, and may run off the top.
+  const startUp = columns.length > 1 && timeline.last[columns[0]] === timeline.first[0];
+  const [top, bottom] = [largest(peaks.slice(Number(startUp))), quantile(means.filter(Boolean), 0)];
   const logarithmic = top > 8 * quantile(means, 0.5);
-  const ticks = logarithmic ? logTicks(bottom / 2, top * 1.5) : {};
   const [factor, ticksuffix] = logarithmic || top >= 2 ? [1, " s"] : [1e3, " ms"];
+  const ticks = logarithmic ? logTicks(bottom / 2, top * 1.5) : { range: [0, Math.max(top * factor * 1.1, 1e-3)] };
   const line = (values, color) => ({
     x,
     y: values.map((value) => value && value * factor),
@@ -235,7 +237,7 @@ function stepTime(data, width) {
     margin: { l: MARGIN.l, r: MARGIN.r, t: 20, b: 10, pad: 4 },
     hovermode: "x",
     xaxis: stepAxis(steps, { showticklabels: false, ...cursor() }),
-    yaxis: axis({ rangemode: "tozero", nticks: 4, ticksuffix, ...ticks }),
+    yaxis: axis({ nticks: 4, ticksuffix, ...ticks }),
     shapes: marks.map((mark) => upright(mark.step - 0.5)),
     annotations: flags(marks, steps, width),
   };
