@@ -67,9 +67,10 @@ def find_suspects(work: Work, known: set[int]) -> list[Suspect]:
 
 def recovery(work: Work, suspect: Suspect) -> int | None:
     """The step from which on it has been like its peers, if that is long enough ago."""
-    slow = suspect.slow_steps(work)
-    there = ~np.isnan(work.extra[:, work.timings.ranks.index(suspect.rank)])
-    rows = np.flatnonzero(there & (np.array(work.timings.steps) >= suspect.step))
+    extra = work.extra[:, work.timings.ranks.index(suspect.rank)]
+    # A fault that lies right on a rung has not ended when it dips below that.
+    slow = suspect.slow_steps(work) | (extra > 0.75 * suspect.seconds)
+    rows = np.flatnonzero(~np.isnan(extra) & (np.array(work.timings.steps) >= suspect.step))
     lately = slow[rows[-suspect.window :]]
     if len(lately) < suspect.window or lately.mean() > (3 * suspect.peer_rate + suspect.rate) / 4:
         return None

@@ -181,3 +181,11 @@ def test_slowdown_compares_with_evenly_spread_work():
 @pytest.mark.parametrize("timings", [timings_of([], {}), job(own_work(1)), job(own_work(2, 1, noise=0))])
 def test_too_little_to_compare_gives_nothing(timings):
     assert (diagnose(timings), slowdown(timings)) == ([], pytest.approx(1))
+
+
+@pytest.mark.parametrize("seconds", [0.01, 0.02, 0.04, 0.08])
+def test_a_steady_fault_that_lies_on_a_rung_of_the_ladder_is_one_finding(seconds):
+    for seed in range(5):
+        work = own_work(4, 240, seed=seed)
+        work[40:, 2, DATA] += seconds
+        assert [(found.kind, found.ranks) for found in diagnose(job(work))] == [("straggler", (2,))]

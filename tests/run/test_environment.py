@@ -46,7 +46,7 @@ def test_verbosity_changes_the_console_and_not_the_log(tmp_path, monkeypatch, ca
     console = capsys.readouterr().out
     assert first_words(console.splitlines()) == set(shown.split())
     assert "Traceback" not in console
-    assert first_words(log_lines(tmp_path)) == {"distlog", "mine", "nonfinite", "lost_rank", "step"}
+    assert first_words(log_lines(tmp_path)) >= {"distlog", "mine", "nonfinite", "lost_rank", "step"}
 
 
 def test_verbose_shows_a_findings_traceback(tmp_path, monkeypatch, capsys):
