@@ -39,7 +39,7 @@ def never_compiled_alone(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, by marks alone. Its wrapper costs as much as a third of a `log`."""
+    """`torch.compiler.disable`, by marks alone. Its wrapper would add a quarter to a `log` of floats."""
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return never_compiled_alone(function)
 
@@ -78,7 +78,7 @@ def remove_gradient_hook(parameter: torch.Tensor, handle: RemovableHandle) -> No
 
 def enclosing_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running."""
-    wrapper: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
+    wrapper: DistributedDataParallel | None = DistributedDataParallel._active_ddp_module
     return wrapper
 
 

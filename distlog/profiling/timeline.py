@@ -9,8 +9,6 @@ from distlog.profiling.caller import caller
 from distlog.profiling.clocks import CudaClock, Lap
 
 _MAX_UNSETTLED = 1024
-
-
 # An open phase, who entered it, and the span around it. The outermost, `other`, has neither.
 _Span = tuple[str, object, Any]
 
@@ -94,8 +92,14 @@ class Timeline:
 
 
 def _without(span: _Span, owner: object) -> _Span:
-    phase, its_owner, outer = span
-    return outer if its_owner == owner else (phase, its_owner, _without(outer, owner))
+    inner = []
+    while span[1] != owner:
+        inner.append(span)
+        span = span[2]
+    span = span[2]
+    for phase, its_owner, _ in reversed(inner):
+        span = phase, its_owner, span
+    return span
 
 
 class Phase:
