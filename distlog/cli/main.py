@@ -9,12 +9,14 @@ from distlog.cli.compare import compare
 from distlog.cli.demo import demo
 from distlog.cli.export import export
 from distlog.cli.report import report
+from distlog.cli.run import UNPARSED, run
 from distlog.cli.top import top
 from distlog.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, analyze, report, top, compare, export):
     app.command()(command)
+app.command(context_settings=UNPARSED)(run)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""`distlog run`: a run for a script that makes no call to distlog."""
