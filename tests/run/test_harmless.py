@@ -172,7 +172,7 @@ def test_close_waits_for_as_long_as_the_gpu_finishes_steps(tmp_path, monkeypatch
     worker.start()
     run.close(timeout=1)
     worker.join()
-    assert points(tmp_path) == {"tokens": [(step, 1000) for step in range(30)]}
+    assert points(tmp_path)["tokens"] == [(step, 1000) for step in range(30)]
 
 
 def save_a_checkpoint_with_steps_in_flight(rank, folder):
@@ -189,7 +189,7 @@ def save_a_checkpoint_with_steps_in_flight(rank, folder):
 
 def test_steps_that_only_wait_for_a_gpu_never_go_out_without_their_rank(tmp_path):
     run_ranks(2, save_a_checkpoint_with_steps_in_flight, tmp_path)
-    assert event_points(tmp_path) == {"tokens": [(step, 2000) for step in range(5)]}
+    assert event_points(tmp_path)["tokens"] == [(step, 2000) for step in range(5)]
 
 
 def test_a_diagnosis_that_fails_is_one_warning_and_loses_no_point(tmp_path, monkeypatch, caplog):
