@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from distlog.record.entries import Entry, Finding, Histograms, Line, Scalars, Start
+from distlog.sinks.mlflow import MLflowSink
+from distlog.sinks.wandb import WandbSink
 
-__all__ = ["Finding", "Histograms", "Line", "Scalars", "Sink", "Start"]
+__all__ = ["Finding", "Histograms", "Line", "MLflowSink", "Scalars", "Sink", "Start", "WandbSink"]
 
 
 @runtime_checkable
@@ -13,4 +15,5 @@ class Sink(Protocol):
     def write(self, entries: Sequence[Entry]) -> None:
         """Take the next entries, and ignore the kinds that this sink does not know."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """The run has ended. If the sink is given to another run, a new `Start` follows."""

@@ -1,0 +1,75 @@
+"""MLflow on a local store and W&B offline, with nothing sent anywhere, and what they have recorded."""
+
+import importlib.util
+import json
+import struct
+from collections import defaultdict
+
+import pytest
+
+
+def installed(package):
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"needs {package}")
+
+
+def local_environment(folder):
+    return {
+        "MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri(),
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "DO_NOT_TRACK": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_SILENT": "true",
+        **{f"WANDB_{name}": str(folder) for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR")},
+    }
+
+
+def mlflow_runs():
+    """Oldest first."""
+    import mlflow
+
+    return sorted(mlflow.MlflowClient().search_runs(["0"]), key=lambda run: run.info.start_time)
+
+
+def mlflow_curves(run):
+    import mlflow
+
+    history = mlflow.MlflowClient().get_metric_history
+    return {key: [(m.step, m.value) for m in history(run.info.run_id, key)] for key in run.data.metrics}
+
+
+def wandb_records(folder, kind):
+    """From the files that `wandb sync` would upload, oldest first."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    paths = sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    records = (Record.FromString(data) for path in paths for data in _leveldb_records(path.read_bytes()))
+    return [getattr(record, kind) for record in records if record.HasField(kind)]
+
+
+def _leveldb_records(data):
+    position, record, block, header = 7, b"", 1 << 15, struct.Struct("<IHB")
+    while position + header.size <= len(data):
+        _, length, part = header.unpack_from(data, position)
+        position += header.size + length
+        record += data[position - length : position]
+        if part in (1, 4):  # whole, or the last
+            yield record
+            record = b""
+        if -position % block < header.size:
+            position += -position % block
+
+
+def wandb_values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def wandb_curves(folder):
+    curves = defaultdict(list)
+    for record in wandb_records(folder, "history"):
+        row = wandb_values(record.item)
+        step = row.pop("distlog/step", None)
+        for key in row.keys() - {"_step", "_runtime", "_timestamp"}:
+            curves[key].append((step, row[key]))
+    return dict(curves)
