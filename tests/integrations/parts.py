@@ -1,0 +1,47 @@
+"""What the tests of the frameworks share. Only their ranks import a framework, which takes seconds."""
+
+import importlib.util
+import time
+
+import pytest
+import torch
+
+import distlog
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "true"}
+PAUSE = 0.15
+
+
+def needs(*packages):
+    missing = [package for package in packages if importlib.util.find_spec(package) is None]
+    return [pytest.mark.slow, pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")]
+
+
+def offline(rank):
+    return OFFLINE
+
+
+class Collate:
+    """Rank 1 drops all but the first sample of each batch, so that a mean of the ranks' means is wrong."""
+
+    def __init__(self, pause=0.0):
+        self.pause = pause
+
+    def __call__(self, samples):
+        if torch.distributed.is_initialized() and torch.distributed.get_rank() == 1:
+            time.sleep(self.pause)
+            samples = samples[:1]
+        return torch.utils.data.default_collate(samples)
+
+
+def bits(model):
+    return {name: tensor.numpy().tobytes() for name, tensor in model.state_dict().items()}
+
+
+def weighted_mean(pairs):
+    pairs = list(pairs)
+    return sum(value * n for value, n in pairs) / sum(n for _, n in pairs)
+
+
+def verdicts(folder):
+    return {(finding.kind, finding.ranks, finding.phase) for finding in distlog.read(folder).findings}

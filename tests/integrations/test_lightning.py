@@ -1,0 +1,107 @@
+"""The logger and the callback, in one job of two ranks that trains several times."""
+
+import pytest
+
+import distlog
+from tests.integrations.parts import PAUSE, needs, offline, verdicts, weighted_mean
+from tests.processes import run_ranks
+from tests.runs import points
+
+pytestmark = needs("lightning", "pytorch_lightning")
+
+
+def job(rank, folder):
+    from tests.integrations import lightning_jobs
+
+    return lightning_jobs.run_all(folder)
+
+
+def launched(rank):
+    return {**offline(rank), "TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": "0"}
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    return folder, run_ranks(2, job, folder, env=launched, timeout=110)
+
+
+def means(results, name, batches):
+    """The weighted mean of each so many batches, over both ranks."""
+    return [
+        pytest.approx(
+            weighted_mean(pair for result in results for pair in result[name][first:][:batches]), 1e-5
+        )
+        for first in range(0, len(results[0][name]), batches)
+    ]
+
+
+def steps(folder, key):
+    return [step for step, _ in points(folder)[key]]
+
+
+def test_the_weights_do_not_change(done):
+    assert [result["same weights"] for result in done[1]] == [True, True]
+
+
+def test_each_step_has_the_weighted_mean_of_its_micro_batches(done):
+    folder, results = done
+    assert points(folder / "slow")["loss_step"] == list(enumerate(means(results, "train", 2)))
+
+
+def test_an_epochs_mean_is_weighted_with_and_without_sync_dist(done):
+    folder, results = done
+    assert points(folder / "slow")["loss_epoch"] == list(
+        zip([9, 19], means(results, "train", 20), strict=True)
+    )
+    assert points(folder / "old")["loss_epoch"] == [(20, *means(results, "old", 21))]
+
+
+@pytest.mark.parametrize("key", ["val", "metric"])
+def test_validation_is_one_point_and_the_sanity_check_none(done, key):
+    folder, results = done
+    assert points(folder / "slow")[key] == list(zip([9, 19], means(results, "val", 2), strict=True))
+
+
+def test_the_options_of_log_are_kept(done):
+    found = points(done[0] / "slow")
+    assert (found["count"][0], found["of rank 0"][0]) == ((0, 2 * (3 + 1)), (0, 1))
+    assert found["test_epoch/dataloader_idx_0"] == found["test_epoch/dataloader_idx_1"] == [(20, 3)]
+    assert "hidden" not in found
+
+
+def test_what_goes_straight_to_the_logger_is_recorded(done):
+    assert points(done[0] / "slow")["lr-AdamW"] == [(0, 0.001), (10, 0.001)]
+    assert distlog.read(done[0] / "slow").config == {"width": 8}
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "phase"), [("slow", 1, "data"), ("old", 1, "forward"), ("optimizer", 0, "optimizer")]
+)
+def test_the_slow_rank_is_named_wherever_lightning_makes_the_other_wait(done, name, rank, phase):
+    assert verdicts(done[0] / name) == {("straggler", (rank,), phase)}
+    timings = distlog.read(done[0] / name).timings
+    assert timings.phase("wait")[2:20, 1 - rank].mean() > PAUSE / 2
+
+
+def test_no_call_supersedes_an_earlier_one(done):
+    assert (steps(done[0] / "calls", "val"), steps(done[0] / "calls", "count")) == ([0], [1, 2, 3, 4])
+
+
+def test_a_resume_continues_the_folder_that_the_checkpoint_came_from(done):
+    assert steps(done[0] / "resumed", "count") == [0, 1]
+    assert steps(done[0] / "resumed-2", "count") == [0, 1, 2, 3]
+    assert steps(done[0] / "resumed-2", "val") == [4]
+
+
+def test_with_manual_optimization_a_step_is_a_batch(done):
+    assert points(done[0] / "manual")["count"] == [(step, 2 * (3 + 1)) for step in range(3)]
+
+
+def test_an_exception_is_recorded_with_the_steps_before_it(done):
+    assert steps(done[0] / "failed", "count") == [0, 1]
+    assert any("a bad batch" in finding.message for finding in distlog.read(done[0] / "failed").findings)
+
+
+def test_a_mistake_or_fast_dev_run_leaves_no_folder(done):
+    assert not (done[0] / "none").exists()
