@@ -31,6 +31,9 @@ class Link:
 
     def __init__(self, store: dist.Store, side: int, address: str | None) -> None:
         self._side = side
+        self._agreeing, self._gathering = dist.AllreduceOptions(), dist.GatherOptions()
+        self._agreeing.reduceOp = dist.ReduceOp.MAX
+        self._agreeing.timeout = self._gathering.timeout = _NEVER
         self._store = store  # gloo does not keep its Python half alive
         self._group: Any = torch_internals.gloo_pair(store, side, address, _CONNECT_TIMEOUT)
         # Only `release` may destroy the group: at exit or in a forked child, its destructor can hang.
@@ -61,7 +64,7 @@ class Link:
         """The receiver gives zeros, so the maximum is the sender's size, and with it a short message."""
         start = len(content).to_bytes(_SIZE_BYTES, "big") + content[:_SHORT_BYTES].ljust(_SHORT_BYTES, b"\0")
         head = bytearray(start)
-        self._group.allreduce(_tensor(head), dist.ReduceOp.MAX, _NEVER).wait()
+        self._group.allreduce([_tensor(head)], self._agreeing).wait()
         size = int.from_bytes(head[:_SIZE_BYTES], "big")
         if size <= _SHORT_BYTES:
             return bytes(head[_SIZE_BYTES:][:size])
@@ -69,7 +72,8 @@ class Link:
             raise RuntimeError(f"a message of {size:,} bytes passes the limit of {MAX_MESSAGE_BYTES:,}")
         slots = [bytearray(size), bytearray(size)] if receiver == self._side else []
         own = bytearray(content or size)
-        self._group.gather([*map(_tensor, slots)], _tensor(own), receiver, _NEVER).wait()
+        self._gathering.rootRank = receiver
+        self._group.gather([[*map(_tensor, slots)]] if slots else [], [_tensor(own)], self._gathering).wait()
         return bytes(slots[1 - receiver]) if slots else content
 
 
