@@ -32,7 +32,7 @@ class Link:
     def __init__(self, store: dist.Store, side: int, address: str | None) -> None:
         self._side = side
         self._agreeing, self._gathering = dist.AllreduceOptions(), dist.GatherOptions()
-        self._agreeing.reduceOp = dist.ReduceOp.MAX
+        self._agreeing.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         self._agreeing.timeout = self._gathering.timeout = _NEVER
         self._store = store  # gloo does not keep its Python half alive
         self._group: Any = torch_internals.gloo_pair(store, side, address, _CONNECT_TIMEOUT)
