@@ -38,7 +38,12 @@ def measure(rounds=300):
     tensors = {key: weight * value for key, value in FLOATS.items()}
     metrics, meters = ({key: kind() for key in FLOATS} for kind in (MeanMetric, BareMeter))
 
-    sides = {"metrics": updating(metrics, tensors), "stack": stacking(list(tensors.values()))}
+    sides = {
+        "metrics": updating(metrics, tensors),
+        # After so many small frees, glibc spends milliseconds on the next large block. No side pays for that.
+        "allocator": lambda: bytearray(10_000),
+        "stack": stacking(list(tensors.values())),
+    }
     us = race(lambda run: logging(run, tensors), sides, rounds // 3)
     yield ratio("log of 20 tensors: torchmetrics over distlog", us["metrics"], us["distlog"], at_least=50)
     yield ratio("log of 20 tensors: distlog over one torch.stack", us["distlog"], us["stack"], at_most=2.5)

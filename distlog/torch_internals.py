@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
@@ -26,10 +27,19 @@ _AUTOCAST_AND_AUTOGRAD = [
     for name in _DISPATCH_KEYS.__members__
     if name.startswith("Autocast") or name in ("AutogradFunctionality", "ADInplaceOrView")
 ]
-# One guard, where `autocast(enabled=False)` and `no_grad` are several Python calls and still track views.
-without_autocast_or_autograd: Callable[[], contextlib.AbstractContextManager[None]] = functools.partial(
-    torch._C._ExcludeDispatchKeyGuard, functools.reduce(operator.or_, _AUTOCAST_AND_AUTOGRAD)
-)
+
+
+class _Guards(threading.local):
+    """Made once for each thread, since making one costs as much as using it."""
+
+    def __init__(self) -> None:
+        # `autocast(enabled=False)` and `no_grad` are several Python calls, and views are still tracked.
+        self.without_autocast_or_autograd: contextlib.AbstractContextManager[None] = (
+            torch._C._ExcludeDispatchKeyGuard(functools.reduce(operator.or_, _AUTOCAST_AND_AUTOGRAD))
+        )
+
+
+guards = _Guards()
 
 
 def never_compiled_alone(function: Function) -> Function:

@@ -16,14 +16,17 @@ from distlog import torch_internals
 from tests.processes import run_ranks
 
 
-def test_one_guard_suspends_autocast_and_autograd():
-    x = torch.ones(2, 2, requires_grad=True)
+def test_one_guard_suspends_autocast_and_autograd_each_time_that_it_is_used():
+    x, guard = torch.ones(2, 2, requires_grad=True), torch_internals.guards.without_autocast_or_autograd
     with torch.autocast("cpu"):
-        with torch_internals.without_autocast_or_autograd():
-            inside = x @ x
-        after = x @ x
-    assert (inside.dtype, inside.requires_grad) == (torch.float32, False)
-    assert (after.dtype, after.requires_grad) == (torch.bfloat16, True)
+        for _ in range(2):
+            with guard:
+                inside = x @ x
+            with guard, guard:  # as when a signal handler logs
+                pass
+            after = x @ x
+            assert (inside.dtype, inside.requires_grad) == (torch.float32, False)
+            assert (after.dtype, after.requires_grad) == (torch.bfloat16, True)
 
 
 def test_a_function_never_compiled_breaks_the_graph_and_its_callees_run_eagerly():

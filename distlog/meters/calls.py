@@ -97,6 +97,6 @@ def _sort_out(values: Mapping[str, Any]) -> tuple[dict[str, Number], _Copies]:
 
 def _stack(tensors: list[torch.Tensor]) -> torch.Tensor:
     """One kernel copies them all, so that a later in-place update or graph replay changes nothing."""
-    with torch_internals.without_autocast_or_autograd():
+    with torch_internals.guards.without_autocast_or_autograd:
         stacked = torch.stack(tensors)  # under autocast, this would refuse some dtypes
     return stacked.view(-1) if stacked.ndim > 1 else stacked

@@ -103,7 +103,7 @@ def _without(span: _Span, owner: object) -> _Span:
 
 
 class Phase:
-    """A `with` block. It works on the timeline's fields, as each call would add a tenth to its cost."""
+    """A `with` block. It spells out the host's half of `Timeline._book`, to save a tenth of its cost."""
 
     __slots__ = ("_name", "_timeline")
 
@@ -113,19 +113,27 @@ class Phase:
 
     def __enter__(self) -> None:
         timeline = self._timeline
-        if caller.thread is timeline.thread:
-            outer = timeline._innermost
-            timeline._book(outer[0])
-            timeline._innermost = self._name, self, outer
+        if caller.thread is not timeline.thread:
+            return
+        if timeline._gpu is not None:
+            timeline.enter(self._name, self)
+            return
+        outer, now = timeline._innermost, time.perf_counter()
+        timeline._lap.seconds[outer[0]] += now - timeline._booked_until
+        timeline._booked_until, timeline._innermost = now, (self._name, self, outer)
+        timeline.changes += 1
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         timeline = self._timeline
-        if caller.thread is timeline.thread:
-            if error is not None and not isinstance(error, StopIteration):
-                timeline.raised_in.setdefault(id(error), self._name)
-            phase, owner, outer = timeline._innermost
-            if owner is self:
-                timeline._book(phase)
-                timeline._innermost = outer
-            else:
-                timeline.leave(self)
+        if caller.thread is not timeline.thread:
+            return
+        if error is not None and not isinstance(error, StopIteration):
+            timeline.raised_in.setdefault(id(error), self._name)
+        phase, owner, outer = timeline._innermost
+        if owner is not self or timeline._gpu is not None:
+            timeline.leave(self)
+            return
+        now = time.perf_counter()
+        timeline._lap.seconds[phase] += now - timeline._booked_until
+        timeline._booked_until, timeline._innermost = now, outer
+        timeline.changes += 1
