@@ -16,7 +16,7 @@ from distlog.automatic import internals
 from distlog.automatic.models import ModelSearch
 from distlog.automatic.recording import Recording, has_process_group
 from distlog.automatic.settings import Settings
-from distlog.automatic.steps import BatchSteps, OptimizerSteps
+from distlog.automatic.steps import BatchSteps, CompiledSteps, OptimizerSteps
 from distlog.profiling.hooks import Hook
 from distlog.profiling.profiler import Profiler
 from distlog.record.text import one_line
@@ -48,6 +48,7 @@ class Follower:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._optimizer_steps = OptimizerSteps()
         self._batch_steps: BatchSteps | None = BatchSteps()  # until there is an optimizer
+        self._compiled_steps: CompiledSteps | None = None  # until the optimizer's hooks have run
         self._stepped_in_backward = False
         self._search.start()
 
@@ -65,7 +66,8 @@ class Follower:
         return profiler.phase("data") if profiler and profiler.timeline.phase == "other" else None
 
     @_harmless
-    def on_new_optimizer(self) -> None:
+    def on_new_optimizer(self, optimizer: Optimizer) -> None:
+        self._compiled_steps = CompiledSteps(optimizer)
         if self._batch_steps is not None:
             self._batch_steps = None
             self._recording.withdraw()  # what looked like steps was a first evaluation, perhaps on one rank
@@ -73,10 +75,12 @@ class Follower:
 
     @_harmless
     def before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if self._batch_steps is not None:  # it was unpickled
+            self.on_new_optimizer(optimizer)
+        self._compiled_steps = None
         if _in_backward():  # from a gradient hook, and on CUDA in autograd's thread
             self._stepped_in_backward = True
             return
-        self.on_new_optimizer()  # it may have been unpickled
         self._open()
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
@@ -144,7 +148,8 @@ class Follower:
 
     def _catch_up(self) -> None:
         self._open()
-        if self._stepped_in_backward:
+        unhooked = self._compiled_steps if self._search.compiled else None
+        if self._stepped_in_backward or (unhooked and unhooked.has_ended()):
             self._end_step()
 
     def _end_step(self) -> None:

@@ -29,7 +29,7 @@ def install() -> None:
         os.register_at_fork(after_in_child=follower.after_fork)
     register_optimizer_step_pre_hook(Hook(follower.before_optimizer))
     register_optimizer_step_post_hook(Hook(follower.after_optimizer))
-    _wrap(Optimizer, "__init__", lambda _: follower.on_new_optimizer())
+    _wrap(Optimizer, "__init__", follower.on_new_optimizer)
     _wrap(DataLoader, "__iter__", lambda _: follower.before_batch())
     _wrap(*internals.NEXT_BATCH, lambda _: follower.before_batch())
     _before_first_compile(follower.before_compile)

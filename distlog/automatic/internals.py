@@ -28,6 +28,11 @@ def optimizer_steps_running() -> int:
     return count
 
 
+def updates_so_far(optimizer: torch.optim.Optimizer) -> int:
+    """A count that rises whenever its parameters are changed in place, also by compiled code."""
+    return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
+
+
 def without_our_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
     """New values for those of a module's attributes that list one of distlog's hooks."""
     tables = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")

@@ -28,14 +28,14 @@ class ModelSearch:
         self._on_call = on_call
         self._handle: RemovableHandle | None = None
         self._known: weakref.WeakSet[Module] = weakref.WeakSet()
-        self._compiled = self._scan_due = False
+        self.compiled = self._scan_due = False
         self._steps_left = self._searches = 0
 
     def start(self) -> None:
         self._searches += 1
         if self._searches <= _MAX_SEARCHES:
             self._steps_left, self._scan_due = _STEPS_PER_SEARCH, True
-            if self._handle is None and not self._compiled:
+            if self._handle is None and not self.compiled:
                 self._handle = register_module_forward_pre_hook(self._on_call)
 
     def count_step(self) -> None:
@@ -44,7 +44,7 @@ class ModelSearch:
             self.remove_hook()
 
     def expect_compiled_code(self) -> None:
-        self._compiled = True
+        self.compiled = True
         self.remove_hook()
 
     def remove_hook(self) -> None:
@@ -60,7 +60,7 @@ class ModelSearch:
         return next(module.parameters(), None) is not None
 
     def scan(self, found: Callable[[Module], None]) -> None:
-        if self._compiled and self._scan_due:
+        if self.compiled and self._scan_due:
             self._scan_due = False
             for model in filter(self.is_new_model, _callable(_outermost())):
                 found(model)

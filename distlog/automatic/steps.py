@@ -2,6 +2,10 @@
 
 import weakref
 
+from torch.optim import Optimizer
+
+from distlog.automatic import internals
+
 
 class OptimizerSteps:
     """One optimizer sets the pace: the first, until another steps twice within one of its steps."""
@@ -18,6 +22,20 @@ class OptimizerSteps:
             return False
         self._others.clear()
         return True
+
+
+class CompiledSteps:
+    """An optimizer's step that is compiled runs no hooks, and shows only in the weights."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._updates: int | None = None
+
+    def has_ended(self) -> bool:
+        if (optimizer := self._optimizer()) is None:
+            return False
+        earlier, self._updates = self._updates, internals.updates_so_far(optimizer)
+        return earlier not in (None, self._updates)
 
 
 class BatchSteps:

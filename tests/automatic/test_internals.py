@@ -43,6 +43,16 @@ def test_only_our_hooks_are_left_out():
     assert {name: cleaned[name] for name in before} == before
 
 
+def test_a_change_to_the_weights_is_counted():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    before = internals.updates_so_far(optimizer)
+    model(torch.ones(4)).sum().backward()
+    assert internals.updates_so_far(optimizer) == before
+    optimizer.step()
+    assert internals.updates_so_far(optimizer) > before
+
+
 def test_nested_optimizer_steps_are_counted():
     counts = []
     inner, outer = (torch.optim.SGD(network().parameters()) for _ in range(2))

@@ -230,6 +230,23 @@ def test_compiled_code_is_compiled_once_and_without_a_warning(tmp_path, what, ph
     assert phases_of_step(distlog.read(tmp_path), 5) == phases
 
 
+def compiled_step(rank):
+    model = Model()
+    optimizer = SGD(model.parameters())
+    step = torch.compile(optimizer.step, backend="aot_eager")
+    for x in loader(6):
+        model(x).sum().backward()
+        step()
+
+
+@slow
+def test_a_compiled_optimizer_still_ends_steps(tmp_path):
+    profiled(tmp_path, compiled_step)
+    run = distlog.read(tmp_path)
+    assert run.timings.wall.shape == (6, 1)
+    assert phases_of_step(run, 5) == LOCAL - {"optimizer"}
+
+
 def export(rank):
     model = DistributedDataParallel(network())
     train(model, SGD(model.parameters()), loader(3))
