@@ -43,7 +43,7 @@ class Follower:
 
     def __init__(self, settings: Settings) -> None:
         self.stopped = False
-        self._recording = Recording(settings)
+        self._recording = Recording(settings, self.give_up)
         self._search = ModelSearch(Hook(self._before_any_module))
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._optimizer_steps = OptimizerSteps()
@@ -110,6 +110,8 @@ class Follower:
             self._stop()
 
     def give_up(self, error: Exception) -> None:
+        if self.stopped:
+            return
         self._stop()
         with contextlib.suppress(Exception):
             reason = one_line(f"{type(error).__name__}: {error}")

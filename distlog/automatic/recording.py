@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,9 +25,10 @@ _CONTENTS = {"record", "tensorboard", "meta.txt", "train.log"}
 
 
 class Recording:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_error: Callable[[Exception], None]) -> None:
         self.profiler: Profiler | None = None
         self._settings = settings
+        self._on_error = on_error
         self._first_process = first_process()
         self._run: Run | None = None
         self._opened_at = 0.0
@@ -38,6 +40,7 @@ class Recording:
             self._sign_receipt()
             seams.keep_warnings_apart(True)
             self._run, self._opened_at = seams.open_run(self._settings, name), time.monotonic()
+            seams.guard_hooks(self._run.profiler, self._on_error)
             self._use(self._run.profiler)
 
     def watch(self, model: Module) -> None:

@@ -18,7 +18,6 @@ from distlog.sinks.console import ConsoleSink
 from distlog.world import World
 
 _open_recorder, _open_console = Recorder.__init__, ConsoleSink.__init__
-_LOG = logging.getLogger("distlog")
 _STANDARD_ERROR = logging.StreamHandler(sys.__stderr__)
 
 
@@ -35,6 +34,19 @@ def open_run(settings: Settings, name: str) -> Run:
         return init(settings.dir, hang_after=settings.hang_after)
 
 
+def guard_hooks(profiler: Profiler, on_error: Callable[[Exception], None]) -> None:
+    """An error in the hooks that it puts on models and optimizers goes to `on_error`, not to the script."""
+    make_hook = profiler.watcher._hook
+
+    def guarded(action: Callable[..., None], *arguments: object) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:  # noqa: BLE001 - the script did not ask for the hook
+            on_error(error)
+
+    vars(profiler.watcher)["_hook"] = lambda action: make_hook(functools.partial(guarded, action))
+
+
 def before_each_run(call: Callable[[Profiler | None], None]) -> None:
     """Call with the profiler of each run that the script opens, and with None for a classic Logger."""
 
@@ -48,14 +60,16 @@ def before_each_run(call: Callable[[Profiler | None], None]) -> None:
 
 def keep_warnings_apart(apart: bool) -> None:
     """The script's own logging may go to standard output."""
-    (_LOG.addHandler if apart else _LOG.removeHandler)(_STANDARD_ERROR)
-    _LOG.propagate = not apart
+    log = logging.getLogger("distlog")
+    if apart != (_STANDARD_ERROR in log.handlers):
+        (log.addHandler if apart else log.removeHandler)(_STANDARD_ERROR)
+        log.propagate = not apart
 
 
 def abandon(run: Run) -> None:
     """Close as after Ctrl-C, with no wait for ranks that have opened no such run, and no word of them."""
     with (
-        mock.patch.object(_LOG, "disabled", True),
+        mock.patch.object(logging.getLogger("distlog"), "disabled", True),
         mock.patch("distlog.run.current_error", KeyboardInterrupt),
     ):
         run.close()

@@ -89,7 +89,14 @@ def test_a_folder_that_cannot_be_written_is_one_line_and_the_script_goes_on(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("broken", ["distlog.run.Run.step", "distlog.profiling.profiler.Profiler.watch"])
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "run.Run.step",
+        "profiling.watcher.Watcher._after_forward",
+        "profiling.watcher.Watcher._after_optimizer",
+    ],
+)
 def test_a_bug_of_ours_is_one_line_and_the_script_goes_on(tmp_path, broken):
-    (errors,) = profiled(tmp_path, trains_on, broken)
+    (errors,) = profiled(tmp_path, trains_on, f"distlog.{broken}")
     assert errors == "distlog: profiling has stopped, and the script goes on: KeyError: 'a bug'\n"
