@@ -1,11 +1,11 @@
-"""`AverageMeter.update` with floats against a bare three-line meter, in turns of 5,000 updates."""
+"""`AverageMeter.update` with floats against a bare three-line meter, in turns of 500 updates."""
 
 from functools import partial
 
 from benchmarks.harness import Figure, medians
 from distlog import AverageMeter
 
-VALUES = [index / 7 for index in range(5_000)]
+VALUES = [index / 7 for index in range(500)]
 
 
 class BareMeter:
@@ -23,7 +23,7 @@ def feed(meter):
         meter.update(value, 32)
 
 
-def measure(rounds=301):
+def measure(rounds=3001):
     ours, bare = AverageMeter(), BareMeter()
     seconds = medians({"ours": partial(feed, ours), "bare": partial(feed, bare)}, rounds)
     assert (ours.sum, ours.count) == (bare.sum, bare.count)
