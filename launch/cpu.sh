@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Runs a training script on this machine's CPU, over gloo, with the torchrun on PATH.
+# Runs a training script on this machine's CPU, over gloo.
 #   RANKS=4 launch/cpu.sh examples/train.py --epochs 1
 set -euo pipefail
-: "${1:?usage: [RANKS=2] launch/cpu.sh SCRIPT [ARGUMENT...]}"
+: "${1:?usage: [RANKS=2] cpu.sh SCRIPT [ARGUMENT...]}"
 
 export CUDA_VISIBLE_DEVICES=''
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
-# Port 0 picks a free one, so that jobs can run side by side.
+# Port 0 picks a free one, so that jobs can run side by side. torchrun reads $$ in an argument as $.
 exec torchrun --nproc-per-node="${RANKS:-2}" \
-    --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 -- "$@"
+    --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 -- "${@//\$/\$\$}"

@@ -1,8 +1,6 @@
-"""Two nodes, as network namespaces with one cable between them."""
+"""Two nodes lose the cable between them, and get it back."""
 
 import contextlib
-import os
-import shutil
 import sys
 
 import pytest
@@ -11,11 +9,7 @@ import distlog
 from tests.processes import run_command, started
 from tests.runs import event_points, eventually, points
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.timeout(240),
-    pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2"),
-]
+pytestmark = [pytest.mark.system, pytest.mark.slow, pytest.mark.timeout(240)]
 
 # No collective of its own, so that training shows whether distlog holds it up.
 SCRIPT = """
@@ -33,23 +27,6 @@ with distlog.init("run", hang_after=4) as run:
 """
 
 
-@pytest.fixture
-def nodes():
-    names = [f"distlog-{os.getpid()}-{node}" for node in range(2)]
-    with contextlib.ExitStack() as cleanup:
-        for name in names:
-            run_command("ip", "netns", "add", name)
-            cleanup.callback(run_command, "ip", "netns", "delete", name)
-        run_command(
-            "ip", "-n", names[0], "link", "add", "cable", "type", "veth", "peer", "cable", "netns", names[1]
-        )
-        for node, name in enumerate(names):
-            run_command("ip", "-n", name, "address", "add", f"192.0.2.{node + 1}/24", "dev", "cable")
-            for device in ("lo", "cable"):
-                run_command("ip", "-n", name, "link", "set", device, "up")
-        yield names
-
-
 def test_a_cut_link_names_the_far_ranks_holds_up_nobody_and_loses_nothing(tmp_path, nodes):
     (tmp_path / "train.py").write_text(SCRIPT)
     folder = tmp_path / "run"
@@ -59,21 +36,20 @@ def test_a_cut_link_names_the_far_ranks_holds_up_nobody_and_loses_nothing(tmp_pa
 
     with contextlib.ExitStack() as running:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-        torchrun += ["--master-addr=192.0.2.1", "--master-port=29500"]
+        torchrun += [f"--master-addr={nodes[0].address}", "--master-port=29500"]
+        # Without their own host names, so that distlog has to find its address from the route.
         agents = [
             running.enter_context(
-                started(
-                    "ip", "netns", "exec", name, *torchrun, f"--node-rank={node}", "train.py", cwd=tmp_path
-                )
+                started(*node.network, *torchrun, f"--node-rank={index}", "train.py", cwd=tmp_path)
             )
-            for node, name in enumerate(nodes)
+            for index, node in enumerate(nodes)
         ]
         eventually(lambda: len(list(tmp_path.glob("* awaits cut"))) == 4, timeout=120)
-        run_command("ip", "-n", nodes[1], "link", "set", "cable", "down")
+        run_command(*nodes[1].network, "ip", "link", "set", "cable", "down")
         (tmp_path / "cut").touch()
         eventually(lambda: len(list(tmp_path.glob("* awaits restored"))) == 4)
         eventually(lambda: len(findings("lost_rank")) == 2)
-        run_command("ip", "-n", nodes[1], "link", "set", "cable", "up")
+        run_command(*nodes[1].network, "ip", "link", "set", "cable", "up")
         eventually(lambda: len(findings("recovered")) == 2, timeout=60)
         (tmp_path / "restored").touch()
         (tmp_path / "done").touch()
