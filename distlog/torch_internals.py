@@ -102,7 +102,9 @@ def fsdp_groups(module: Any) -> list[tuple[object, list[torch.Tensor]]] | None:
     None if this version of torch keeps them in another way.
     """
     with contextlib.suppress(AttributeError):
-        groups = module._get_fsdp_state()._fsdp_param_groups
+        state = module._get_fsdp_state()
+        # Older torch has one group at most.
+        groups = getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
         if all(hasattr(group, name) for group in groups for name in FSDP_WAITS):
             return [(g, [p.sharded_param for p in g.fsdp_params if not p.is_dtensor]) for g in groups]
     return None
