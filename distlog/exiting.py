@@ -1,6 +1,7 @@
 """Runs a call when the process ends. There is no signal handler: it could not run during a collective."""
 
 import ast
+import contextlib
 import linecache
 import multiprocessing.util
 import sys
@@ -8,13 +9,35 @@ import threading
 from collections.abc import Callable
 from types import TracebackType
 
+_UNRESERVED_TOOL_ID = 4
+
 
 def call_at_exit(call: Callable[[], None]) -> Callable[[], None]:
     """Returns a function that cancels it.
 
     Unlike atexit, this also runs in a forked child of multiprocessing, and never in a fork of this process.
     """
+    _keep_a_workers_error()
     return multiprocessing.util.Finalize(None, call, exitpriority=0).cancel
+
+
+def _keep_a_workers_error() -> None:
+    """Leave the exception that ends a multiprocessing worker in `sys.last_value`, as that of a script is.
+
+    Newer Pythons have caught and dropped it before exit handlers run. Only the function that does so is
+    monitored, and it runs no line until the worker's target has ended.
+    """
+    if sys.version_info >= (3, 12) and multiprocessing.parent_process() is not None:
+        monitoring, bootstrap = sys.monitoring, multiprocessing.process.BaseProcess._bootstrap
+        with contextlib.suppress(ValueError):  # an earlier call has the id, or some other tool
+            monitoring.use_tool_id(_UNRESERVED_TOOL_ID, "distlog")
+            monitoring.register_callback(_UNRESERVED_TOOL_ID, monitoring.events.LINE, _keep_error)
+            monitoring.set_local_events(_UNRESERVED_TOOL_ID, bootstrap.__code__, monitoring.events.LINE)
+
+
+def _keep_error(*_: object) -> None:
+    if (error := sys.exc_info()[1]) is not None:
+        sys.last_value = error
 
 
 def current_error() -> BaseException | None:
