@@ -34,7 +34,8 @@ def install() -> None:
     _wrap(*internals.NEXT_BATCH, lambda _: follower.before_batch())
     _before_first_compile(follower.before_compile)
     # TorchScript cannot compile the hooks, and a model that is pickled with them needs distlog to load.
-    _wrap(*internals.SCRIPT_MODULE, internals.our_hooks_hidden)
+    if internals.SCRIPT_MODULE:
+        _wrap(*internals.SCRIPT_MODULE, internals.our_hooks_hidden)
     for kind in (Module, RNNBase, DistributedDataParallel):
         _leave_hooks_out_of_copies(kind)
 

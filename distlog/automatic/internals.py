@@ -14,7 +14,8 @@ from distlog.profiling.hooks import Hook
 # The class and the name of the method that every DataLoader's batches come through.
 NEXT_BATCH: tuple[Any, str] = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 # Likewise for `torch.jit.script` of a module, which cannot itself be wrapped: it reads its caller's frame.
-SCRIPT_MODULE: tuple[Any, str] = (torch.jit._recursive, "create_script_module")
+# Newer torch has no such call.
+SCRIPT_MODULE = (torch.jit._recursive, "create_script_module") if hasattr(torch.jit, "script") else None
 
 _STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(print).__code__
 

@@ -6,7 +6,7 @@ import torch
 from distlog.automatic import internals
 from distlog.profiling.profiler import Profiler
 from tests.automatic.jobs import loader
-from tests.profiling.parts import network
+from tests.profiling.parts import needs_torchscript, network
 
 
 def calls_to(monkeypatch, owner, name):
@@ -22,6 +22,7 @@ def test_every_batch_comes_through_one_method(monkeypatch, workers):
     assert len(calls) == 4
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_watched_model_can_be_scripted_while_its_hooks_are_hidden(monkeypatch):
     calls = calls_to(monkeypatch, *internals.SCRIPT_MODULE)

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distlog
 from tests.automatic.jobs import loader, phases_of_step, profiled, train
-from tests.profiling.parts import Sleep, network
+from tests.profiling.parts import HAS_TORCHSCRIPT, Sleep, network
 
 LOCAL = {"data", "forward", "backward", "optimizer"}
 slow = pytest.mark.slow
@@ -254,7 +254,8 @@ def export(rank):
         torch.save(saved, file := io.BytesIO())
         assert b"distlog" not in file.getvalue()
     for original in (model.module, copy.deepcopy(model.module)):
-        assert torch.jit.script(original)(torch.ones(4)).equal(original(torch.ones(4)))
+        scripted = torch.jit.script(original) if HAS_TORCHSCRIPT else original
+        assert scripted(torch.ones(4)).equal(model.module(torch.ones(4)))
     train(model, SGD(model.parameters()), loader(3))
 
 

@@ -2,10 +2,13 @@
 
 import time
 
+import pytest
 import torch
 from torch import nn
 
 PAUSE = 0.03
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no torch.jit.script")
 
 
 class _Sleep(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from distlog.profiling.profiler import MAX_PHASES, Profiler
-from tests.profiling.parts import PAUSE, Probe, Sleep, network, slow_batches
+from tests.profiling.parts import PAUSE, Probe, Sleep, needs_torchscript, network, slow_batches
 
 X = torch.ones(3, 4)
 
@@ -222,6 +222,7 @@ def test_a_watched_model_can_be_freed(profiler):
     assert alive() is None
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_torchscript_module_is_timed(profiler):
     model = torch.jit.script(network())
@@ -230,10 +231,15 @@ def test_a_torchscript_module_is_timed(profiler):
     assert booked(profiler).keys() == {"forward", "backward", "other"}
 
 
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_watched_model_can_be_traced(model):
+    assert torch.equal(torch.jit.trace(model, X)(X), model(X))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_watched_model_can_be_exported(model):
-    for exported in torch.jit.trace(model, X), torch.export.export(model, (X,)).module():
-        assert torch.equal(exported(X), model(X))
+    assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
 
 
 def test_sync_batch_norm_means_hidden_waits(profiler, model):
