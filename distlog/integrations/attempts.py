@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distlog import environment
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
 from distlog.run import Run, init
@@ -80,7 +81,8 @@ class Attempts:
         """For a checkpoint: the run may have gone to `dir-2`, and a resume must not supersede `dir`."""
         if self.run is None:
             return {"dir": self.dir, "folder": self._folder, "step": self._next_step}
-        folder = str(self.run.dir) if self.run.rank == 0 else self._folder  # only rank 0's counts
+        # Other ranks would wait for the folder's name, and a run that is turned off would create it.
+        folder = str(self.run.dir) if self.run.rank == 0 and not environment.disabled() else self._folder
         return {"dir": self.dir, "folder": folder, "step": self.run.current_step + self.step_is_over}
 
     def resume_at(self, place: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from distlog.automatic.internals import NEXT_BATCH
 
 Context = contextlib.AbstractContextManager[None]
 
@@ -27,11 +27,11 @@ def around_each_batch(context: Callable[[Any], Context | None]) -> Context:
 
     Accelerate's loaders hold a DataLoader, but also talk to other ranks, which must not count as `data`.
     """
-    fetch = _BaseDataLoaderIter.__next__
+    fetch = getattr(*NEXT_BATCH)
 
     @functools.wraps(fetch)
-    def timed_fetch(batches: _BaseDataLoaderIter) -> Any:
+    def timed_fetch(batches: Any) -> Any:
         with context(batches._dataset) or contextlib.nullcontext():
             return fetch(batches)
 
-    return replaced(_BaseDataLoaderIter, "__next__", timed_fetch)
+    return replaced(*NEXT_BATCH, timed_fetch)

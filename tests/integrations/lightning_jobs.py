@@ -1,6 +1,8 @@
 """The ranks' side of test_lightning.py."""
 
+import os
 import pickle
+import sys
 import time
 
 import lightning.pytorch
@@ -11,6 +13,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
+import distlog
 from distlog.integrations.lightning import DistlogCallback, DistlogLogger
 from tests.integrations.parts import PAUSE, Collate, bits
 
@@ -138,6 +141,13 @@ def resumed(folder):
     trainer.validate(model, loader(1), ckpt_path=checkpoint, verbose=False)
 
 
+def uneven_validation(folder):
+    samples = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
+    batches = DataLoader(samples, batch_size=2, sampler=distlog.EvalSampler(samples))
+    make_trainer(folder / "uneven", use_distributed_sampler=False).fit(model := Model(), loader(1), batches)
+    return {"uneven": model.seen["val"]}
+
+
 def mistakes(folder):
     with pytest.raises(ValueError, match="a bad batch"):
         make_trainer(folder / "failed").fit(Model(fail_at=2), loader(4))
@@ -151,10 +161,16 @@ def mistakes(folder):
 
 
 def run_all(folder):
-    results = {**slow_loader(folder), **slow_step_under_the_old_name(folder)}
+    results = {**slow_loader(folder), **slow_step_under_the_old_name(folder), **uneven_validation(folder)}
     make_trainer(folder / "optimizer").fit(SlowOptimizer(), loader(20))
     calls_in_a_row(folder)
     resumed(folder)
     make_trainer(folder / "manual").fit(Manual(), loader(3))
     mistakes(folder)
+    os.environ["DISTLOG_DISABLE"] = "1"
+    make_trainer(folder / "none").fit(Model(), loader(1), loader(1))
     return results
+
+
+if __name__ == "__main__":
+    make_trainer(sys.argv[1], strategy="ddp_spawn", enable_checkpointing=True).fit(Model(), loader(3))

@@ -4,7 +4,7 @@ import pytest
 
 import distlog
 from tests.integrations.parts import PAUSE, needs, offline, verdicts, weighted_mean
-from tests.processes import run_ranks
+from tests.processes import ROOT, python, run_ranks
 from tests.runs import points
 
 pytestmark = needs("lightning", "pytorch_lightning")
@@ -63,6 +63,12 @@ def test_validation_is_one_point_and_the_sanity_check_none(done, key):
     assert points(folder / "slow")[key] == list(zip([9, 19], means(results, "val", 2), strict=True))
 
 
+def test_ranks_may_validate_different_numbers_of_batches(done):
+    folder, results = done
+    assert [len(result["uneven"]) for result in results] == [2, 1]
+    assert points(folder / "uneven")["val"] == [(1, *means(results, "uneven", 2))]
+
+
 def test_the_options_of_log_are_kept(done):
     found = points(done[0] / "slow")
     assert (found["count"][0], found["of rank 0"][0]) == ((0, 2 * (3 + 1)), (0, 1))
@@ -103,5 +109,11 @@ def test_an_exception_is_recorded_with_the_steps_before_it(done):
     assert any("a bad batch" in finding.message for finding in distlog.read(done[0] / "failed").findings)
 
 
-def test_a_mistake_or_fast_dev_run_leaves_no_folder(done):
+def test_a_mistake_fast_dev_run_or_being_turned_off_leaves_no_folder(done):
     assert not (done[0] / "none").exists()
+
+
+def test_ddp_spawn(tmp_path):
+    python("-m", "tests.integrations.lightning_jobs", tmp_path, cwd=ROOT, env=offline(0), timeout=110)
+    assert points(tmp_path)["count"] == [(step, 3 + 1) for step in range(3)]
+    assert len(list(tmp_path.glob("checkpoints/*.ckpt"))) == 1

@@ -147,3 +147,4 @@ def test_the_config_has_the_arguments_and_the_model(done):
 def test_a_second_training_is_a_new_run_and_its_checkpoint_resumes_that(done):
     assert [step for step, _ in points(done[0] / "twice")["loss"]] == [0, 1, 2, 3]
     assert [step for step, _ in points(done[0] / "twice-2")["loss"]] == [0, 1, 2]
+    assert distlog.read(done[0] / "twice-2").timings.phase("data").all()
