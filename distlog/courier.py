@@ -51,7 +51,11 @@ class Destination(Protocol):
 
 def open_destination(options: Options, world: World) -> Destination:
     kind = "logger" if options.classic else "run"
-    stores = StoreFinder(f"{kind}-{next(_run_numbers[kind])}") if world.size > 1 else None
+    stores = (
+        StoreFinder(options.automatic_name or f"{kind}-{next(_run_numbers[kind])}")
+        if world.size > 1
+        else None
+    )
     tree = Tree(world.size, node_count())
     if stores and world.rank != 0:
         return Uplink(world.rank, tree, stores)

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
@@ -35,7 +36,12 @@ _decode_answer = codec.decoder(Answer)
 
 
 class Recorder:
+    # How `distlog run` learns that the script is opening a run of its own.
+    before_opening: ClassVar[Callable[[Options, Profiler], None] | None] = None
+
     def __init__(self, options: Options, world: World, profiler: Profiler) -> None:
+        if Recorder.before_opening and not options.automatic_name:
+            Recorder.before_opening(options, profiler)
         self.world = world
         self.step = options.start_step or 0
         self._stage = options.stage

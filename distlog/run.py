@@ -165,7 +165,15 @@ class Run:
 
     def close(self, timeout: float = 5) -> None:
         """Deliver everything, and give up on whatever makes no progress for `timeout` seconds."""
-        patience = seconds("timeout", timeout)
+        self._close(seconds("timeout", timeout), current_error())
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _close(self, patience: float, error: BaseException | None) -> None:
         if self._closed or caller.pid != self._pid:  # a forked child shares the parent's sockets
             return
         if self._unfinished_line:
@@ -174,13 +182,7 @@ class Run:
         self._cancel_exit()
         self.profiler.watcher.detach()
         if isinstance(recorder := self._recorder(), Recorder):
-            recorder.close(patience, current_error())
-
-    def __enter__(self) -> "Run":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+            recorder.close(patience, error)
 
     def _recorder(self) -> Recorder | Bystander:
         if self._opened is None:

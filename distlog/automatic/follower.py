@@ -17,6 +17,7 @@ from distlog.automatic.models import ModelSearch
 from distlog.automatic.recording import Recording, has_process_group
 from distlog.automatic.settings import Settings
 from distlog.automatic.steps import BatchSteps, CompiledSteps, OptimizerSteps
+from distlog.collector.options import Options
 from distlog.profiling.hooks import Hook
 from distlog.profiling.profiler import Profiler
 from distlog.record.text import one_line
@@ -99,9 +100,9 @@ class Follower:
         self._search.expect_compiled_code()
 
     @_harmless
-    def before_own_run(self, profiler: Profiler | None) -> None:
-        self._recording.give_way(profiler)
-        if profiler is None:  # a classic Logger has its own times
+    def before_own_run(self, options: Options, profiler: Profiler) -> None:
+        self._recording.give_way(None if options.classic else profiler)
+        if options.classic:  # a Logger has its own times
             self._stop()
 
     def after_fork(self) -> None:

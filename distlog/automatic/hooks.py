@@ -15,16 +15,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from distlog import torch_internals
-from distlog.automatic import internals, seams
+from distlog.automatic import internals
 from distlog.automatic.follower import Follower
 from distlog.automatic.settings import Settings
 from distlog.profiling.hooks import Hook
+from distlog.recorder import Recorder
 
 
 @functools.cache
 def install() -> None:
     follower = Follower(Settings.inherited())
-    seams.before_each_run(follower.before_own_run)
+    Recorder.before_opening = follower.before_own_run
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=follower.after_fork)
     register_optimizer_step_pre_hook(Hook(follower.before_optimizer))

@@ -1,9 +1,11 @@
 """The run that the hooks feed: one that is opened for the script, or the script's own."""
 
 import contextlib
-import gc
+import logging
+import math
 import os
 import shutil
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -12,16 +14,16 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
 
-from distlog.automatic import seams
 from distlog.automatic.settings import Settings, first_process
+from distlog.collector.options import Options
 from distlog.profiling.profiler import Profiler
 from distlog.run import Run
 
 # A run that has lasted longer is a stage of the job, and not just its set-up.
 _PRELUDE_SECONDS = 60
 _CONTENTS = {"record", "tensorboard", "meta.txt", "train.log"}
+_LOG, _STANDARD_ERROR = logging.getLogger("distlog"), logging.StreamHandler(sys.__stderr__)
 
 
 class Recording:
@@ -38,17 +40,15 @@ class Recording:
         """Unless there is a run, or this is a child of a rank, such as a loader's worker, and no rank."""
         if self.profiler is None and (os.getpid() == self._first_process or has_process_group()):
             self._sign_receipt()
-            seams.keep_warnings_apart(True)
-            self._run, self._opened_at = seams.open_run(self._settings, name), time.monotonic()
-            seams.guard_hooks(self._run.profiler, self._on_error)
+            _keep_warnings_apart(True)
+            options = Options(self._settings.dir, hang_after=self._settings.hang_after).from_environment()
+            # A script's runs meet by their numbers, which one that only some ranks have opened would shift.
+            options.automatic_name = name
+            self._run, self._opened_at = Run(options), time.monotonic()
+            self._run.profiler.watcher.on_error = self._on_error
             self._use(self._run.profiler)
 
     def watch(self, model: Module) -> None:
-        if self._run is not None and isinstance(model, DistributedDataParallel) and self._has_ddp():
-            # The profiler keeps a wrapper alive, and a script that builds one for each fold needs the memory.
-            self._run.profiler.watcher.detach()
-            gc.collect()
-            self._use(self._run.profiler)
         self._models.add(model)
         if self.profiler is not None:
             self.profiler.watch(model)
@@ -66,7 +66,7 @@ class Recording:
         """The script is about to open a run of its own."""
         self._sign_receipt()
         self.withdraw()
-        seams.keep_warnings_apart(False)
+        _keep_warnings_apart(False)
         if profiler is not None:
             self._use(profiler)
 
@@ -74,7 +74,7 @@ class Recording:
         """Close the automatic run, and if it was only a prelude, remove it."""
         if (run := self._run) is not None:
             self._run = self.profiler = None
-            seams.abandon(run)
+            _abandon(run)
             if run.rank == 0 and time.monotonic() - self._opened_at < _PRELUDE_SECONDS:
                 _remove(run.dir)
 
@@ -87,9 +87,6 @@ class Recording:
         for model in self._models:
             profiler.watch(model)
 
-    def _has_ddp(self) -> bool:
-        return any(isinstance(model, DistributedDataParallel) for model in self._models)
-
     def _sign_receipt(self) -> None:
         with contextlib.suppress(OSError), open(self._settings.receipt, "r+") as receipt:
             receipt.write("opened")
@@ -97,6 +94,22 @@ class Recording:
 
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _keep_warnings_apart(apart: bool) -> None:
+    """The script's own logging may go to standard output."""
+    if apart != (_STANDARD_ERROR in _LOG.handlers):
+        (_LOG.addHandler if apart else _LOG.removeHandler)(_STANDARD_ERROR)
+        _LOG.propagate = not apart
+
+
+def _abandon(run: Run) -> None:
+    """Close as after Ctrl-C, with no wait for ranks that have opened no such run, and no word of them."""
+    was_disabled, _LOG.disabled = _LOG.disabled, True
+    try:
+        run._close(math.inf, KeyboardInterrupt())
+    finally:
+        _LOG.disabled = was_disabled
 
 
 def _remove(folder: Path) -> None:

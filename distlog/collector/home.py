@@ -1,6 +1,7 @@
 """Rank 0's side of a run: the folder, the sinks, the collector and the hub, opened and closed together."""
 
 import os
+import sys
 import time
 
 from msgspec import structs
@@ -51,7 +52,9 @@ class Home:
         for name, text_sink in text_sinks.items():
             self.outputs.add(name, text_sink, kinds=Worded, on_disk=True)
         if not options.classic and options.verbosity != "silent":
-            console = ConsoleSink(with_stacks=options.verbosity == "verbose")
+            console = ConsoleSink(
+                sys.__stderr__ if options.automatic_name else None, with_stacks=options.verbosity == "verbose"
+            )
             self.outputs.add(
                 "the console", console, kinds=Finding | Line if options.verbosity == "quiet" else Worded
             )

@@ -15,6 +15,8 @@ from distlog.sinks import Sink
 class Options:
     # The classic Logger has text files of its own, and is numbered apart from other runs.
     classic = False
+    # Of a run that `distlog run` opens. Its ranks meet under this name, and it keeps off standard output.
+    automatic_name: str | None = None
     verbosity = "normal"
     disabled = False
 

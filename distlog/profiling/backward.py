@@ -1,15 +1,42 @@
 """Times backward passes, and tells a rank's own work in them from its wait for the others."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from distlog import torch_internals
 from distlog.profiling.hooks import Hook
 from distlog.profiling.timeline import Timeline
+
+
+class _GradientHooks:
+    """They go with their DDP wrapper, which a script may build anew for each fold."""
+
+    def __init__(self, ddp: torch.nn.Module, on_gradient: Callable[[], None]) -> None:
+        self._on_gradient = on_gradient
+        self._last: int | None = None
+        self._hooks = {
+            index: (parameter, parameter.register_hook(Hook(partial(self._note, index))))
+            for index, parameter in enumerate(ddp.parameters())
+            if parameter.requires_grad
+        }
+        self.remove_all = weakref.finalize(ddp, self._remove_but, None)
+
+    def keep_last(self) -> None:
+        """Hooks cost microseconds each, and one pass has shown which is needed."""
+        if len(self._hooks) > 1 and self._last is not None:
+            self._remove_but(self._last)
+
+    def _note(self, index: int, _gradient: object) -> None:
+        self._last = index
+        self._on_gradient()
+
+    def _remove_but(self, kept: int | None) -> None:
+        for index in self._hooks.keys() - {kept}:
+            torch_internals.remove_gradient_hook(*self._hooks.pop(index))
 
 
 class BackwardTimer:
@@ -24,8 +51,7 @@ class BackwardTimer:
         self._timeline = timeline
         self._under_ddp = False
         self._output_hook = Hook(self.begin)
-        self._gradient_hooks: dict[torch.nn.Module, dict[int, tuple[torch.Tensor, RemovableHandle]]] = {}
-        self._last_gradient: dict[torch.nn.Module, int] = {}
+        self._gradient_hooks = weakref.WeakKeyDictionary[torch.nn.Module, _GradientHooks]()
 
     def watch_outputs(self, outputs: object) -> None:
         for tensor in (outputs,) if type(outputs) is torch.Tensor else _tensors_in(outputs):
@@ -34,18 +60,10 @@ class BackwardTimer:
 
     def watch_gradients(self, ddp: torch.nn.Module) -> None:
         self._under_ddp = True
-        self._gradient_hooks[ddp] = {
-            index: (parameter, parameter.register_hook(Hook(partial(self._on_gradient, ddp, index))))
-            for index, parameter in enumerate(ddp.parameters())
-            if parameter.requires_grad
-        }
+        self._gradient_hooks[ddp] = _GradientHooks(ddp, self.begin)
 
     def keep_last_gradient_hook(self, ddp: torch.nn.Module) -> None:
-        """Hooks cost microseconds each, and one pass has shown which is needed."""
-        hooks = self._gradient_hooks[ddp]
-        if len(hooks) > 1 and ddp in self._last_gradient:
-            for index in hooks.keys() - {self._last_gradient[ddp]}:
-                torch_internals.remove_gradient_hook(*hooks.pop(index))
+        self._gradient_hooks[ddp].keep_last()
 
     def begin(self, *_: object) -> None:
         """Time the autograd pass that is running, unless that has begun."""
@@ -56,13 +74,7 @@ class BackwardTimer:
 
     def detach(self) -> None:
         while self._gradient_hooks:
-            for hook in self._gradient_hooks.popitem()[1].values():
-                torch_internals.remove_gradient_hook(*hook)
-        self._last_gradient.clear()
-
-    def _on_gradient(self, ddp: torch.nn.Module, index: int, _gradient: object) -> None:
-        self._last_gradient[ddp] = index
-        self.begin()
+            self._gradient_hooks.popitem()[1].remove_all()
 
     @torch_internals.never_compiled
     def _end_own_work(self, backward_pass: int) -> None:

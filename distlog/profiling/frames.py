@@ -2,32 +2,42 @@
 
 import functools
 import gc
+import itertools
+import operator
 import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any, TypeVar, cast
 
 import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 DISTLOG = str(Path(__file__).parent.parent) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
-# There a garbage collection inside `_current_frames` can deadlock the process (CPython's gh-106883).
-_COLLECTION_DEADLOCKS = (3, 11) <= sys.version_info < (3, 11, 9)
+Result = TypeVar("Result")
 
 
-def innermost_frame(thread: threading.Thread) -> FrameType | None:
-    """Let go of it before anything that blocks: it would keep the tensors of a call that returns."""
-    pause_collector = _COLLECTION_DEADLOCKS and gc.isenabled()
-    if pause_collector:
-        gc.disable()
-    try:
-        return sys._current_frames().get(thread.ident or 0)
-    finally:
-        if pause_collector:
-            gc.enable()
+def frames_of(thread: threading.Thread) -> list[FrameType]:
+    """Innermost first. Let go of them before anything that blocks: they keep the tensors of their calls."""
+    innermost = _without_collection(sys._current_frames).get(thread.ident or 0)
+    outwards: Iterator[Any] = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=innermost)
+    return _without_collection(functools.partial(list, itertools.takewhile(bool, outwards)))
+
+
+def _without_collection(call: Callable[[], Result]) -> Result:
+    """Python 3.11 may collect garbage while it makes a frame's object, and so let the frame's thread run on.
+
+    It then deadlocks (CPython's gh-106883) or reads freed memory. `call` must be pure C, as all else here is,
+    so that no other thread ever sees the collector paused.
+    """
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return call()
+    _, result, _ = map(operator.methodcaller("__call__"), (gc.disable, call, gc.enable))
+    return cast(Result, result)
 
 
 def is_standard(file: str) -> bool:

@@ -21,7 +21,13 @@ class Hook:
     # Without this mark, saving a tensor that has the hook warns.
     __torch_unserializable__ = True
 
-    def __init__(self, action: Callable[..., None] | None = None, timeline: Timeline | None = None) -> None:
+    def __init__(
+        self,
+        action: Callable[..., None] | None = None,
+        timeline: Timeline | None = None,
+        on_error: Callable[[Exception], None] | None = None,
+    ) -> None:
+        self._on_error = on_error
         self._action = action
         self._timeline = timeline
 
@@ -30,7 +36,12 @@ class Hook:
         if is_compiling() or self._action is None:
             return
         if self._timeline is None or self._timeline.thread is caller.thread:
-            self._action(*arguments)
+            try:
+                self._action(*arguments)
+            except Exception as error:
+                if self._on_error is None:
+                    raise
+                self._on_error(error)
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()

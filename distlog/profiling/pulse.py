@@ -4,13 +4,12 @@ import os
 import re
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
 from distlog import torch_internals
-from distlog.profiling.frames import DISTLOG, TORCH, innermost_frame, is_library, is_standard
+from distlog.profiling.frames import DISTLOG, TORCH, frames_of, is_library, is_standard
 from distlog.record.messages import Halt
 
 _STILL_SECONDS = 0.9
@@ -48,7 +47,7 @@ class Pulse:
         if now - self._active_at < _STILL_SECONDS:
             return activity + self._extra, None
         earlier_stack, earlier_bytes = self._stack, self._bytes
-        self._stack, new_module_call = _look(innermost_frame(self.thread))
+        self._stack, new_module_call = _look(frames_of(self.thread))
         self._bytes = self._bytes_moved()
         if earlier_stack:
             compiling = now - self._active_at < _LONGEST_COMPILATION_SECONDS and any(
@@ -66,14 +65,14 @@ class Pulse:
             return 0
 
 
-def _look(innermost: FrameType | None) -> tuple[list[Frame], bool]:
+def _look(frames: list[FrameType]) -> tuple[list[Frame], bool]:
     """The stack, innermost first, and whether it has a call of a module that no earlier look saw.
 
     No source text: reading it could block on the very disk that the job hangs on.
     """
     stack, new_module_call = [], False
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
-        stack.append((frame.f_code.co_filename, line or 0, frame.f_code.co_name))
+    for frame in frames:
+        stack.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         if frame.f_code.co_filename == MODULE_CALL:
             # A flag that only debuggers read serves as the mark. Keeping the frame would keep its tensors.
             new_module_call |= frame.f_trace_lines

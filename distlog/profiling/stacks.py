@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from types import CodeType
 
-from distlog.profiling.frames import innermost_frame, is_library
+from distlog.profiling.frames import frames_of, is_library
 from distlog.record.messages import Stay
 from distlog.transport.threads import start_thread
 
@@ -52,10 +52,10 @@ class StackSampler:
             self._samples.append((self._position(), self._place(), last - before))
 
     def _place(self) -> _Place:
-        frame = innermost_frame(self._training_thread())
-        while frame is not None and is_library(frame.f_code.co_filename):
-            frame = frame.f_back
-        return None if frame is None else (frame.f_code, frame.f_lineno)
+        for frame in frames_of(self._training_thread()):
+            if not is_library(frame.f_code.co_filename):
+                return frame.f_code, frame.f_lineno
+        return None
 
 
 def _describe(place: _Place) -> str:

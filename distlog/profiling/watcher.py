@@ -21,6 +21,7 @@ _BROADCAST = object()
 class Watcher:
     def __init__(self, timeline: Timeline) -> None:
         self.hidden_waits = False
+        self.on_error: Callable[[Exception], None] | None = None  # takes what later hooks would raise
         self._timeline = timeline
         self._backward = BackwardTimer(timeline)
         self._shards = ShardTimer(timeline)
@@ -60,7 +61,7 @@ class Watcher:
         # Through the class, because a TorchScript module refuses these methods and yet runs its hooks.
         before = partial(Module.register_forward_pre_hook, prepend=True)
         self._handles += [
-            before(module, self._hook(self._before_forward)),
+            before(module, self._hook(self._before_forward, any_thread=True)),
             Module.register_forward_hook(module, self._hook(self._after_forward), always_call=True),
         ]
         if isinstance(module, DistributedDataParallel):
@@ -68,12 +69,14 @@ class Watcher:
             self._handles.append(before(module.module, self._hook(self._after_broadcast)))
             self._backward.watch_gradients(module)
 
-    def _hook(self, action: Callable[..., None]) -> Hook:
-        return Hook(action, self._timeline)
+    def _hook(self, action: Callable[..., None], *, any_thread: bool = False) -> Hook:
+        return Hook(action, None if any_thread else self._timeline, self.on_error)
 
     def _before_forward(self, module: Module, _inputs: object) -> None:
-        if torch_internals.current_backward_pass() is not None:  # a checkpoint is being recomputed
-            self._backward.begin()
+        if torch_internals.current_backward_pass() is not None:
+            self._backward.begin()  # a checkpoint is being recomputed, on CUDA in autograd's own thread
+            return
+        if not self._timeline.on_training_thread():
             return
         if id(module) in self._not_yet_called:  # it may have been sharded since it was watched
             self._not_yet_called.remove(id(module))

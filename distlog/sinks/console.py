@@ -13,9 +13,9 @@ from distlog.sinks.wording import details, line_for
 class ConsoleSink:
     """Keeps the stream that it started with, or its lines would land in a later `redirect_stdout`."""
 
-    def __init__(self, *, with_stacks: bool = False) -> None:
+    def __init__(self, stream: TextIO | None = None, *, with_stacks: bool = False) -> None:
         self._with_stacks = with_stacks
-        self._stream = sys.stdout
+        self._stream = stream or sys.stdout
         # By hand, because importing rich draws from the user's random state.
         terminal = getattr(self._stream, "isatty", bool)() and os.environ.get("TERM") != "dumb"
         self._alarm = "\x1b[1;33m{}\x1b[0m" if terminal and not os.environ.get("NO_COLOR") else "{}"
@@ -47,7 +47,7 @@ class ConsoleSink:
 
 
 def _write(stream: TextIO, data: bytes, encoding: str) -> None:
-    if stream is not sys.__stdout__:
+    if stream not in (sys.__stdout__, sys.__stderr__):
         print(data.decode(encoding), end="", file=stream, flush=True)
         return
     # Past the stream's own buffer: if a full pipe blocked this thread inside it, Python would abort at exit.

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import statistics
 import time
+import weakref
 
 import pytest
 import torch
@@ -145,6 +147,21 @@ def count_gradient_hooks(rank):
 
 def test_one_parameter_keeps_a_hook_after_the_first_pass_and_none_after_detach():
     assert run_ranks(1, count_gradient_hooks) == [(1, 0)]
+
+
+def train_two_folds(rank):
+    profiler, model, wrappers = Profiler(), Model(Sleep(), []), []
+    for _ in range(2):
+        profiler.watch(ddp := DistributedDataParallel(model))
+        ddp(torch.ones(3, 4)).sum().backward()
+        wrappers.append(weakref.ref(ddp))
+    del ddp
+    gc.collect()
+    return [wrapper() for wrapper in wrappers], any(p._backward_hooks for p in model.parameters())
+
+
+def test_a_wrapper_that_the_script_drops_is_freed_and_takes_its_gradient_hooks_along():
+    assert run_ranks(1, train_two_folds) == [([None, None], False)]
 
 
 def test_neither_a_copy_nor_an_exception_leaves_a_trace():

@@ -159,7 +159,9 @@ def test_the_users_own_gradient_hook_on_the_output_is_backward(profiler):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_recomputing_a_checkpoint_is_backward(profiler, model, probe, reentrant):
-    checkpoint(model, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
+    loss = checkpoint(model, X.clone().requires_grad_(), use_reentrant=reentrant).sum()
+    (autograd := threading.Thread(target=loss.backward)).start()  # as on CUDA
+    autograd.join()
     probe()
     assert probe.phases == ["forward", "backward", "backward", "other"]
 
