@@ -26,6 +26,7 @@ TICK_SECONDS = 0.5
 MAX_REPORT_BYTES = 32 << 20
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
+_MAX_WARNINGS = 10_000
 # The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
 _run_numbers = {"run": itertools.count(), "logger": itertools.count()}
 Item = TypeVar("Item")
@@ -109,10 +110,11 @@ class Courier:
         if self.info.rank == 0:  # other ranks' lines wait there for their like in any case
             self._wake.set()
 
-    def add_warning(self, place: str, text: str) -> None:
-        self._warnings.append((place, text))
-        if len(self._warnings) > 2 * _MAX_LINES:
-            self.send()
+    def add_warning(self, place: str, text: str) -> bool:
+        """False if there is no room. It takes no lock, as its caller holds one that any thread may want."""
+        if has_room := len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.append((place, text))
+        return has_room
 
     def send(
         self,
@@ -127,7 +129,10 @@ class Courier:
             # Steps that end meanwhile are left to the next tick.
             last_step = self._steps[-1].step if self._steps else -1
             report = self._report()
-            while self._next_step <= last_step or _MAX_LINES in (len(report.lines), len(report.warnings)):
+            while (self._steps and self._steps[0].step <= last_step) or _MAX_LINES in (
+                len(report.lines),
+                len(report.warnings),
+            ):
                 self._post(report)
                 report = self._report()
             if on_tick or closing:  # reading /proc is no work for a training step
@@ -185,7 +190,7 @@ class Courier:
             troubles |= meters.troubles
             nonfinite += self._newly_nonfinite(steps[-1])
             values += len(meters.totals) + 100 * len(meters.histograms)
-            self._next_step = step + 1
+            self._next_step = max(self._next_step, step + 1)  # a signal handler may have sent later ones
         info = None if self.info == self._sent_info else self.info
         lines, warnings = _oldest(self._lines), _oldest(self._warnings)
         status = self._observer.status()
@@ -229,7 +234,7 @@ class Courier:
             message = codec.encode(report)
         if self._destination.post(message):
             self._sent_info = report.info or self._sent_info
-        elif report.steps or report.lines:
+        elif report.steps or report.lines or report.warnings:
             self._nonfinite.difference_update(key for _, key, _ in report.nonfinite)
             self._dropped += len(report.steps)
             self._warn("cannot reach rank 0, so its values are being dropped; training goes on")

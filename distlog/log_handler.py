@@ -21,23 +21,29 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            # distlog's own warnings are about the very way that this one would take.
-            if record.name != "distlog" and (recorder := self._run._live()):
-                place, text = f"{record.filename}:{record.lineno}", self.format(record).rstrip()
-                if self._is_new(hash((place, text))):
-                    recorder.courier.add_warning(one_line(place), _shortened(text))
-            elif logging.lastResort and logging.root.handlers in ([], [self]):  # as if there were no handler
+            sent = self._send(record)
+            # An error may be the process's last word, and rank 0 would get it too late.
+            if (not sent or record.levelno >= logging.ERROR) and logging.lastResort and self._stands_in():
                 logging.lastResort.handle(record)
         except Exception:  # noqa: BLE001 - logging's own rule: a bad format must not end the program
             self.handleError(record)
 
-    def _is_new(self, message: int) -> bool:
-        if message in self._sent:
+    def _send(self, record: logging.LogRecord) -> bool:
+        # distlog's own warnings are about the very way that this one would take.
+        if record.name == "distlog" or (recorder := self._run._live()) is None:
             return False
+        place, text = f"{record.filename}:{record.lineno}", self.format(record).rstrip()
+        if (message := hash((place, text))) in self._sent:
+            return True
         self._sent[message] = None
         if len(self._sent) > _REMEMBERED:
             del self._sent[next(iter(self._sent))]
-        return True
+        return recorder.courier.add_warning(one_line(place), _shortened(text))
+
+    def _stands_in(self) -> bool:
+        """Whether `logging` would use standard error but for handlers like this, of which it is the last."""
+        handlers = logging.root.handlers or [self]
+        return handlers[-1] is self and all(isinstance(handler, LogHandler) for handler in handlers)
 
 
 def _shortened(text: str) -> str:

@@ -115,7 +115,14 @@ def default_store() -> "Store":
     return store
 
 
-def gloo_pair(store: "Store", rank: int, address: str | None, timeout: timedelta) -> Any:
+def gloo_device(address: str | None) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interfaces.split(",")[0])
+    return gloo.create_device(hostname=address) if address else gloo.create_default_device()
+
+
+def gloo_pair(store: "Store", rank: int, device: Any, timeout: timedelta) -> Any:
     """A two-member gloo group that torch.distributed knows nothing about.
 
     `dist.new_group` names groups by a counter, so a call that only two ranks make would shift the names
@@ -123,10 +130,7 @@ def gloo_pair(store: "Store", rank: int, address: str | None, timeout: timedelta
     """
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-        options._devices = [gloo.create_device(interface=interfaces.split(",")[0])]
-    else:
-        options._devices = [gloo.create_device(hostname=address) if address else gloo.create_default_device()]
+    options._devices = [device]
     options._threads = 1
     options._timeout = timeout
     return gloo(store, rank, 2, options)

@@ -1,5 +1,6 @@
 import logging
 import os
+import threading
 
 import pytest
 import torch.distributed as dist
@@ -84,6 +85,7 @@ def test_a_flood_of_different_messages_loses_none(run, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_what_cannot_go_to_rank_0_goes_to_standard_error(run, monkeypatch, capfd):
     handled_alone(run, monkeypatch)
+    logging.root.handlers.append(distlog.LogHandler(run, level=logging.NOTSET))  # as for a second run
     logging.getLogger("distlog").warning("its own")
     if (child := os.fork()) == 0:
         warn("in a worker")
@@ -94,8 +96,21 @@ def test_what_cannot_go_to_rank_0_goes_to_standard_error(run, monkeypatch, capfd
     warn("after close")
 
     errors = capfd.readouterr().err
-    assert all(text in errors for text in ("its own", "in a worker", "a bad format", "after close"))
+    assert [errors.count(text) for text in ("its own", "in a worker", "after close")] == [1, 1, 1]
+    assert "a bad format" in errors
     assert marked(run.dir) == []
+
+
+def test_a_flood_never_waits_for_the_courier_whose_thread_may_want_to_log_too(run, monkeypatch, capfd):
+    handled_alone(run, monkeypatch)
+    monkeypatch.setattr("distlog.courier._MAX_WARNINGS", 600)
+    flood = threading.Thread(target=lambda: [warn(f"sample {number}") for number in range(601)], daemon=True)
+    with run._recorder().courier._sending:
+        flood.start()
+        flood.join(20)
+        assert not flood.is_alive()
+    logger.error("a last word")
+    assert capfd.readouterr().err == "sample 600\na last word\n"
 
 
 def test_it_needs_a_run():

@@ -156,7 +156,9 @@ def test_fsdp_communicates_only_in_methods_that_it_looks_up_on_the_group():
 
 def make_pair(rank):
     store = dist.PrefixStore("pair", torch_internals.default_store())
-    return store, torch_internals.gloo_pair(store, rank, "127.0.0.1", timedelta(minutes=5))
+    return store, torch_internals.gloo_pair(
+        store, rank, torch_internals.gloo_device("127.0.0.1"), timedelta(minutes=5)
+    )
 
 
 def use_pair(rank):

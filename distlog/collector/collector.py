@@ -32,7 +32,8 @@ from distlog.transport.threads import Deadline
 from distlog.transport.tree import Tree
 
 _MAX_QUIET_SECONDS = 30.0
-_HOLD_SECONDS = 0.25
+# How long a link is kept waiting for an answer. A leader may have a death to report before its own.
+_HOLD_SECONDS, _LEADER_HOLD_SECONDS = 0.25, 0.01
 _ACTIVE_SECONDS = 1.5
 
 
@@ -98,13 +99,17 @@ class Collector:
                 and not refused
                 and all(parcel.rank in bundle.asking for parcel in bundle.parcels)
             ):
-                self._changed.wait_for(lambda: self._queries.answers(bundle.asking), _HOLD_SECONDS)
+                hold = _LEADER_HOLD_SECONDS if self._roster.tree.children(rank) else _HOLD_SECONDS
+                self._changed.wait_for(lambda: self._queries.answers(bundle.asking), hold)
             receipt = Receipt(refused, self._queries.answers(bundle.asking), self._active)
         return codec.encode(receipt)
 
     def disconnected(self, rank: int) -> None:
         with self._changed:
             self._unpack(Bundle(gone=[rank]), 0)
+
+    def left(self, rank: int) -> None:
+        """It has closed, or gone back to its leader."""
 
     def flush(self, grace: Deadline) -> None:
         """Put out rank 0's finished steps, whole if the other ranks finish them within `grace`."""
@@ -165,7 +170,8 @@ class Collector:
         self._add_steps(bundle.steps, size)
         if lost := [entry for rank in bundle.gone for entry in self._losses.disconnected(rank)]:
             self._put(lost)  # first, since the launcher is about to end this rank too
-        if lost or self._urgent:
+            self._urgent = True
+        if self._urgent:
             self._advance()
         self._changed.notify_all()
 
@@ -208,7 +214,10 @@ class Collector:
             text = f"nothing has come from {name_ranks(absent)}: does every rank call distlog.init?"
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
-        self._entries += [*self._lines.due(everything=final), *self._warnings.due(everything=final)]
+        self._entries += [
+            *self._lines.due(everything=final),
+            *self._warnings.due(everything=final or self._urgent),
+        ]
         self._put_out(
             self._assembler.release(math.inf if final else self._complete_below(), roster.ended_below)
         )

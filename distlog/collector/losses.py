@@ -59,6 +59,10 @@ class Losses:
             f"ended without closing, last seen {_whereabouts(member)}. "
             "Look for a signal, the out-of-memory killer or a native crash."
         )
+        if below := self._roster.tree.children(rank):
+            text += (
+                f" If the launcher ended it, the cause may be {name_ranks(below)}, which report through it."
+            )
         yield from self._unless_excused(self._finding(rank, text, {"cause": "died"}, member.status.phase))
         self._roster.blame((rank,))
 

@@ -38,7 +38,7 @@ class Member:
 class Roster:
     def __init__(self, tree: Tree) -> None:
         self.world_size = tree.size
-        self._tree = tree
+        self.tree = tree
         self.members: dict[int, Member] = {}
         self.info: dict[int, RankInfo] = {}
         self.last_progress = self._looked = time.monotonic()
@@ -73,7 +73,7 @@ class Roster:
         silent = now - self.members[rank].heard
         cut_off = silent >= _BLACKOUT_SECONDS and any(
             leader is None or leader.fate or now - leader.heard >= _BLACKOUT_SECONDS / 2
-            for leader in map(self.members.get, self._tree.leaders(rank))
+            for leader in map(self.members.get, self.tree.leaders(rank))
         )
         return silent - _DETOUR_SECONDS * cut_off
 

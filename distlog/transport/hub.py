@@ -13,7 +13,8 @@ from distlog.transport.store import Meeting, StoreFinder, address_towards
 from distlog.transport.threads import Deadline, start_thread
 from distlog.transport.tree import Tree
 
-GOODBYE = b"\xc1"  # from a rank that goes back to its leader. No MessagePack starts so.
+# A hang-up would not show while a loader's worker holds the socket. No MessagePack starts with this.
+GOODBYE = b"\xc1"
 MAX_DETOURS = 128
 _Callers = queue.SimpleQueue[handshake.Caller | None]
 
@@ -24,6 +25,8 @@ class Receiver(Protocol):
 
     def serve(self, rank: int, message: bytes) -> bytes:
         """Take a message, and reply within about a second."""
+
+    def left(self, rank: int) -> None: ...
 
     def disconnected(self, rank: int) -> None: ...
 
@@ -106,6 +109,7 @@ class Hub:
                 if not self._stop.is_set():  # from here on `close` interrupts
                     while link.serve(partial(self._reply, caller.rank)) != GOODBYE:
                         pass
+                    self._receiver.left(caller.rank)
         except RuntimeError:
             if link is not None:  # otherwise the rank may be well, and out of reach
                 self._lose(caller.rank)

@@ -4,7 +4,6 @@ Each link is a gloo group of two. In one group over all ranks, a rank that died,
 every other rank's logging, and the error would not say which it was.
 """
 
-import ctypes
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from distlog import torch_internals
+from distlog.transport.devices import devices, pin, unpin
 
 MAX_MESSAGE_BYTES = 64 << 20
 _SIZE_BYTES, _SHORT_BYTES = 4, 60
@@ -34,10 +34,15 @@ class Link:
         self._agreeing, self._gathering = dist.AllreduceOptions(), dist.GatherOptions()
         self._agreeing.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         self._agreeing.timeout = self._gathering.timeout = _NEVER
-        self._store = store  # gloo does not keep its Python half alive
-        self._group: Any = torch_internals.gloo_pair(store, side, address, _CONNECT_TIMEOUT)
-        # Only `release` may destroy the group: at exit or in a forked child, its destructor can hang.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        self._store: dist.Store | None = store  # gloo does not keep its Python half alive
+        self._address = address
+        device = devices().borrow(address)
+        try:
+            self._group: Any = torch_internals.gloo_pair(store, side, device, _CONNECT_TIMEOUT)
+        except RuntimeError:
+            devices().give_back(address)
+            raise
+        pin(self._group)
 
     def exchange(self, message: bytes) -> bytes:
         """Send a message and return the reply."""
@@ -58,7 +63,9 @@ class Link:
         """Free the socket and the threads. No operation may be pending."""
         self.interrupt()
         group, self._group = self._group, None
-        ctypes.pythonapi.Py_DecRef(ctypes.py_object(group))
+        unpin(group)
+        self._store = None
+        devices().give_back(self._address)
 
     def _pass(self, content: bytes, receiver: int) -> bytes:
         """The receiver gives zeros, so the maximum is the sender's size, and with it a short message."""

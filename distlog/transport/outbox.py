@@ -1,6 +1,7 @@
 """All that a rank has for rank 0: its own reports, and on a leader those of the ranks below it."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,10 @@ from distlog.transport.bundles import Bundle, Parcel, Receipt, decode_bundle, jo
 from distlog.transport.threads import Deadline
 
 _PARCEL_BYTES, _BATCH_BYTES = 1 << 20, 4 << 20
-# Ranks report at the same moments, so a leader seldom waits this long, at each level, for the last of them.
-_GATHER_SECONDS = 0.1
+# Ranks report at the same moments, so a leader seldom waits this long for the last of them.
+_GATHER_SECONDS, _GATHER_POLLS_SECONDS = 0.1, 0.01
+# A rank that waits for an answer asks ever less often, and by the wall clock, so that all ask together.
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 1 / 128, 1 / 4
 # A leader replies this often while it waits for rank 0, to show that it is not the one that is stuck.
 _SIGN_OF_LIFE_SECONDS = 1.0
 
@@ -26,16 +29,16 @@ class Outbox:
 
     training_began = False  # only rank 0 may host a store
 
-    def __init__(self, rank: int, height: int) -> None:
+    def __init__(self, rank: int) -> None:
         self.backlog = Backlog()
         self.job_is_active = False
         self._rank = rank
-        self._gather_seconds = height * _GATHER_SECONDS
         self._changed = self.backlog.changed
         self._packing = threading.Lock()
         self._parcel = Parcel(rank, 0, [])
         self._query: int | None = None
         self._answer = b""
+        self._poll_at, self._poll_seconds = 0.0, _FIRST_POLL_SECONDS
         self._children: set[int] = set()
         self._offers: dict[int, tuple[Bundle, int]] = {}
         self._receipts: dict[int, Receipt] = {}
@@ -48,7 +51,7 @@ class Outbox:
 
     def expect(self, query: int) -> None:
         with self._changed:
-            self._query, self._answer = query, b""
+            self._query, self._answer, self._poll_seconds = query, b"", _FIRST_POLL_SECONDS
 
     def answer(self, deadline: Deadline) -> bytes:
         with self._changed:
@@ -73,6 +76,10 @@ class Outbox:
             receipt = self._receipts.pop(rank, Receipt(ended=True) if self.backlog.ended else None)
         return b"" if receipt is None else codec.encode(receipt)
 
+    def left(self, rank: int) -> None:
+        with self._changed:
+            self._children.discard(rank)
+
     def disconnected(self, rank: int) -> None:
         with self._changed:
             self._children.discard(rank)
@@ -82,7 +89,10 @@ class Outbox:
     def next_batch(self, wanted: Callable[[], bool]) -> Batch | None:
         """Wait for something to send. It is the same batch until that is settled, whoever asks."""
         with self._changed:
-            self._changed.wait_for(lambda: self._batch or self._has_news() or self.backlog.ended)
+            while not (self._batch or self.backlog or self._offers or self._gone or self.backlog.ended):
+                if self._query is not None and not 0 < self._poll_at - time.time() <= _LAST_POLL_SECONDS:
+                    break
+                self._changed.wait(None if self._query is None else self._poll_at - time.time())
         with self._packing:
             if self.backlog.ended or not wanted():
                 return None
@@ -109,12 +119,14 @@ class Outbox:
         if receipt.answers and offer.asking[self._rank] == self._query:
             self._query, self._answer = None, receipt.answers[0][0]
 
-    def _has_news(self) -> bool:
-        return bool(self.backlog or self._offers or self._gone or self._query is not None)
-
     def _gather(self) -> dict[int, Bundle]:
         with self._changed:
-            self._changed.wait_for(self._all_are_in, self._gather_seconds)
+            has_reports = self.backlog or any(offer.parcels for offer, _ in self._offers.values())
+            self._changed.wait_for(
+                self._all_are_in, _GATHER_SECONDS if has_reports else _GATHER_POLLS_SECONDS
+            )
+            self._poll_at = (time.time() // self._poll_seconds + 1) * self._poll_seconds
+            self._poll_seconds = min(2 * self._poll_seconds, _LAST_POLL_SECONDS)
             if not self._parcel.reports:
                 self._parcel = Parcel(self._rank, self._parcel.number, self.backlog.peek(_PARCEL_BYTES))
             offers, room = dict[int, Bundle](), _BATCH_BYTES

@@ -21,7 +21,9 @@ JOIN_SECONDS = 10.0
 # How long a leader may take to reply, and to turn up at the start, before its children go round it.
 LEADER_SECONDS, _FIRST_LEADER_SECONDS = 3.0, 5.0
 _DIR_TIMEOUT = 60.0
-_FAILING_STAY_SECONDS = 0.5
+# The launcher cannot react until a failing rank exits, so it waits less for its leader and its children.
+_FAILING_SECONDS = 0.4
+_GOODBYE_SECONDS = 0.3
 
 
 class Uplink:
@@ -32,13 +34,14 @@ class Uplink:
         self._tree = tree
         self._stores = stores
         self._join_deadline = Deadline(JOIN_SECONDS)
-        self._outbox = Outbox(rank, tree.height(rank))
+        self._outbox = Outbox(rank)
         self._backlog = self._outbox.backlog
         self._stop = threading.Event()
         self._links: set[Link] = set()
         self._greeting = b""
         self._parent_due = Deadline(_FIRST_LEADER_SECONDS)
-        self._parent_gone = threading.Event()
+        self._parent_gone = self._has_linked = False
+        self._wake_detour = threading.Event()
         self._hub = (
             Hub(rank, tree, stores, lambda: self._greeting, self._outbox) if tree.children(rank) else None
         )
@@ -68,6 +71,8 @@ class Uplink:
 
     def close(self, patience: float, *, failing: bool) -> bool:
         """Go on for as long as rank 0 takes some message every `patience` seconds. True if it took all."""
+        if failing and not self._backlog.wait_handled(Deadline(min(patience, _FAILING_SECONDS))):
+            self._give_up_on_parent()
         waits_for_rank_0 = self._join_deadline.left if not self._greeting and not failing else 0
         delivered = self._backlog.wait_handled(Deadline(max(patience, waits_for_rank_0)), patience)
         if self._hub is not None:
@@ -75,8 +80,11 @@ class Uplink:
                 self._stay_for_children(self._hub, patience, failing=failing)
             self._hub.close()
         self._stop.set()
-        self._parent_gone.set()
         self._backlog.end()
+        self._wake_detour.set()
+        deadline = Deadline(_GOODBYE_SECONDS * delivered)
+        for thread in self._threads:
+            thread.join(deadline.left)
         for link in list(self._links):
             link.interrupt()
         # A thread that came back from gloo during interpreter shutdown would abort the process.
@@ -88,7 +96,7 @@ class Uplink:
 
     def _stay_for_children(self, hub: Hub, patience: float, *, failing: bool) -> None:
         """As rank 0 does, since it has room for only so many ranks whose leaders have left."""
-        deadline = Deadline(min(patience, _FAILING_STAY_SECONDS) if failing else patience)
+        deadline = Deadline(min(patience, _FAILING_SECONDS) if failing else patience)
         while deadline.left and not self._backlog.ended and not (hub.deserted and self._outbox.idle):
             time.sleep(0.01)
             if self._outbox.job_is_active and not failing:
@@ -103,20 +111,29 @@ class Uplink:
             self._parent_due = Deadline(math.inf)
             return reply
 
-        self._carry(parent, exchange, lambda: True)
-        self._parent_due = Deadline(0)
-        self._parent_gone.set()
+        # A rank that was admitted and failed to connect gets another chance: a whole branch may hang on it.
+        if (
+            not self._carry(parent, exchange, lambda: True)
+            and not self._has_linked
+            and self._hub
+            and not parent
+        ):
+            self._carry(parent, exchange, lambda: True)
+        self._parent_gone = True
+        self._give_up_on_parent()
         if parent == 0:  # which `post` and `close` report, if anything is lost by it
             self._backlog.end()
+
+    def _give_up_on_parent(self) -> None:
+        self._parent_due = Deadline(0)
+        self._wake_detour.set()
 
     def _round_parent(self) -> None:
         while not self._backlog.ended:
             if self._parent_due.left:
-                self._parent_gone.wait(min(self._parent_due.left, LEADER_SECONDS))
-            elif (
-                not self._carry(0, Link.exchange, lambda: not self._parent_due.left)
-                and self._parent_gone.is_set()
-            ):
+                self._wake_detour.wait(min(self._parent_due.left, LEADER_SECONDS))
+                self._wake_detour.clear()
+            elif not self._carry(0, Link.exchange, lambda: not self._parent_due.left) and self._parent_gone:
                 self._backlog.end()
 
     def _carry(self, to: int, exchange: Callable[[Link, bytes], bytes], wanted: Callable[[], bool]) -> bool:
@@ -125,12 +142,13 @@ class Uplink:
         try:
             if (link := self._connect(to, lambda: wanted() and not self._backlog.ended)) is not None:
                 self._links.add(link)
+                self._has_linked = True
                 while (batch := self._outbox.next_batch(wanted)) is not None:
                     reply = exchange(link, batch.message)
                     while not reply:
                         reply = exchange(link, b"")
                     self._outbox.settle(batch, decode_receipt(reply))
-                if not self._backlog.ended:
+                if not (self._backlog.ended and self._backlog):  # with reports unsent it is lost, not leaving
                     link.exchange(GOODBYE)
         except RuntimeError:
             return False

@@ -3,10 +3,12 @@
 Eight ranks with a fan-in of two: 7 reports to 6, 6 and 5 to 4, 3 to 2, and 4, 2 and 1 to rank 0.
 """
 
+import contextlib
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -65,6 +67,10 @@ def do_everything(rank, folder):
         run.print("the same everywhere" if rank else "from rank 0")
         run.log({"last": rank}, reduce="last")
         merged, links = run.all_reduce(), [t for t in threading.enumerate() if t.name == "distlog-link"]
+        names = (
+            [(task / "comm").read_text() for task in Path("/proc/self/task").glob("*")] if not rank else []
+        )
+        assert names.count("gloo_tcp_loop\n") <= 1 + torch.distributed.is_initialized()  # all links share one
         return merged, run.dir, len(links) if rank else None
 
 
@@ -190,6 +196,47 @@ def test_ranks_whose_leader_never_calls_init_go_round_it(tmp_path):
 
     assert points(tmp_path)["digits"] == [(step, digits(EVERYONE - {4})) for step in range(2)]
     assert troubles(tmp_path) == ["nothing has come from rank 4: does every rank call distlog.init?"]
+
+
+def raise_behind_a_frozen_leader(rank, folder):
+    with contextlib.suppress(KeyError), distlog.init(folder) as run:
+        run.all_reduce()
+        (folder / str(rank)).write_text(str(os.getpid()))
+        if rank == 3:
+            leader = psutil.Process(
+                int(eventually(lambda: (folder / "2").exists() and (folder / "2").read_text()))
+            )
+            leader.suspend()
+            raise KeyError("mine")
+        if rank == 0:
+            stay_until(run, lambda: lost(folder))
+    if rank == 3:
+        leader.resume()
+
+
+@slow
+def test_a_rank_that_raises_gets_its_traceback_round_a_frozen_leader(tmp_path):
+    in_a_tree(raise_behind_a_frozen_leader, tmp_path)
+    assert lost(tmp_path) == [((3,), "raised")]
+
+
+def close_with_a_forked_worker(rank, folder):
+    run = distlog.init(folder)
+    run.all_reduce()
+    if (worker := os.fork()) == 0:
+        signal.pause()
+    run.close(timeout=3600)  # which a leader would spend waiting for the sockets to close
+    (folder / str(rank)).touch()
+    try:
+        eventually(lambda: len(list(folder.glob("[0-9]"))) == 8)
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+@slow
+def test_a_leader_sees_its_ranks_close_though_their_workers_hold_the_sockets(tmp_path):
+    in_a_tree(close_with_a_forked_worker, tmp_path)
+    assert lost(tmp_path) == troubles(tmp_path) == []
 
 
 def lose_rank_0(rank, folder):
