@@ -40,7 +40,7 @@ parser.add_argument("--log-every", type=int, default=10)
 opt = parser.parse_args()
 
 device, gpus = prepare_device(1 if torch.cuda.is_available() else 0)
-if dist.is_torchelastic_launched():
+if "RANK" in os.environ:  # under a launcher
     dist.init_process_group("nccl" if gpus else "gloo")
 logger = Logger(opt.base_dir, "classic", int(os.environ.get("LOCAL_RANK", 0)))
 opt.logger_name = logger.get_log_dir  # one folder for all ranks

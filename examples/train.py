@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node=2 examples/train.py
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ parser.add_argument("--lr", type=float, default=3e-3)
 args = parser.parse_args()
 
 device, gpus = distlog.prepare_device()
-if dist.is_torchelastic_launched():
+if "RANK" in os.environ:  # under a launcher
     dist.init_process_group("nccl" if gpus else "gloo")
 run = distlog.init(args.dir, config=args)  # the same line on every rank
 

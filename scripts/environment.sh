@@ -1,5 +1,8 @@
 # Sourced by the other scripts, which set $root to the checkout.
 
+# Only what is imported gets compiled, so it has to be kept: each process of a job imports torch.
+unset PYTHONDONTWRITEBYTECODE
+
 # Makes sure that $root/.venv holds distlog and the extras in $1, at the versions in constraints.txt.
 ensure_venv() {
     local venv="$root/.venv" stamp="$root/.venv/installed-$1" wanted
@@ -14,7 +17,7 @@ ensure_venv() {
     wanted="$root $(cat "$root/constraints.txt" "$root/setup.cfg" "$root/pyproject.toml" | cksum)"
     if [[ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]]; then
         echo "Installing distlog[$1]. The first time, torch makes this take a few minutes." >&2
-        (cd "$root" && "$venv/bin/python" -m pip install --quiet -c constraints.txt -e ".[$1]") >&2
+        (cd "$root" && "$venv/bin/python" -m pip install --quiet --no-compile -c constraints.txt -e ".[$1]") >&2
         echo "$wanted" >"$stamp"
     fi
 }

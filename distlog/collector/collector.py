@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -212,6 +213,8 @@ class Collector:
         self._queries.settle()
         if (final or not roster.expects_more) and (absent := roster.absent):
             text = f"nothing has come from {name_ranks(absent)}: does every rank call distlog.init?"
+            if len(roster.members) == 1 and not os.environ.get("MASTER_PORT"):
+                text += " With no process group, ranks need MASTER_ADDR and MASTER_PORT to find each other."
             self._outputs.complain(text, "absent")
         self._entries += roster.new_info(final=final)
         self._entries += [
