@@ -58,6 +58,7 @@ class _Pace(NamedTuple):
     spread: float  # between the quartiles of that
     phases: dict[str, float]
     tokens: float
+    first_step: int
 
 
 class Past:
@@ -87,7 +88,8 @@ class Past:
         if best.tokens and slowest_quarter < best.step * _tokens(recent) / best.tokens + least:
             return None
         growth = quantile(recent.healthy) - best.step
-        step = work.timings.steps[level_onset(work.healthy - best.step, growth)]
+        since = work.between(best.first_step, None)  # it may have been as slow before its best
+        step = since.timings.steps[level_onset(since.healthy - best.step, growth)]
         return Sign(step, growth, partial(_explain_slowdown, best))
 
 
@@ -107,7 +109,7 @@ def _usual(work: Work, phase: str) -> Floats:
 def _pace(work: Work) -> _Pace:
     phases = {phase: quantile(_usual(work, phase)) for phase in work.timings.phases}
     spread = quantile(work.healthy, 0.75) - quantile(work.healthy, 0.25)
-    return _Pace(quantile(work.healthy), spread, phases, _tokens(work))
+    return _Pace(quantile(work.healthy), spread, phases, _tokens(work), work.timings.steps[0])
 
 
 def _explain_slowdown(past: _Pace, work: Work) -> Finding:

@@ -7,6 +7,7 @@ import numpy as np
 from distlog.diagnosis.examiner import STEPS_IN_VIEW, Changes, Examiner
 from distlog.diagnosis.memory import MemoryWatch
 from distlog.diagnosis.stats import lower_median, mean, slowest
+from distlog.diagnosis.suspects import LONGEST_WINDOW
 from distlog.diagnosis.work import views_of
 from distlog.record.entries import Finding, Sample
 from distlog.record.timings import Timings
@@ -45,7 +46,7 @@ def _from_timings(timings: Timings) -> list[Finding]:
     views, examiner, changes = views_of(timings), Examiner(), Changes([], [], [])
     steps = len(views.measured)
     # A long or a wide run gets fewer looks, to be done in seconds.
-    stride = min(max(8, steps // 2000, len(timings.ranks) // 256), 64)
+    stride = min(max(8, steps // 2000, len(timings.ranks) // 256), LONGEST_WINDOW)
     for end in [*range(stride, steps, stride), steps]:
         new = examiner.look(views.last(STEPS_IN_VIEW, end))
         changes.suspects += new.suspects
