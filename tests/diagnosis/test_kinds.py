@@ -271,6 +271,6 @@ def test_odd_timings_give_well_formed_findings(examine, seed):
 
 def test_a_slowdown_begins_after_the_fast_steps_that_it_is_measured_against():
     work = own_work(2, 360)
-    work[:190, :, BACKWARD] += STEP
+    work[:170, :, BACKWARD] += STEP
     work[228:, :, BACKWARD] += STEP
     assert [(found.kind, found.step) for found in diagnose(job(work))] == [("slowdown", 228)]
