@@ -44,9 +44,12 @@ def working(what: str) -> Iterator[None]:
     """A spinner with the time so far, on standard error if that is a terminal."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.table import Column
 
     console = Console(stderr=True, soft_wrap=True)
-    columns = SpinnerColumn("line"), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    label = Column(no_wrap=True, overflow="crop")  # an ellipsis is not ASCII
+    text = TextColumn("{task.description}", markup=False, table_column=label)
+    columns = SpinnerColumn("line"), text, TimeElapsedColumn()
     # FORCE_COLOR makes rich take a log file for a terminal.
     quiet = not (console.file.isatty() and console.is_interactive)
     with Progress(
