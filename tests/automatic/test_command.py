@@ -46,11 +46,16 @@ def runs(folder):
     return {path.name: distlog.read(path).timings.wall.shape for path in folder.iterdir()}
 
 
+def without_gloos_lines(output):
+    """torch 2.8 prints one for each member of each group, a link too, and the ranks' pieces interleave."""
+    return re.sub(r"\[Gloo\].*peer ranks is : [\d\n]+", "", output, flags=re.DOTALL)
+
+
 @pytest.mark.slow
 def test_output_and_results_are_torchruns(tmp_path, place):
     arguments = [*LOOPBACK, "--nproc-per-node", "2", "script.py", "--workers", "--help", "--", "--dir", "x y"]
     plain, profiled = (run_command(*launcher, *arguments, **place) for launcher in (TORCHRUN, COMMAND))
-    assert profiled.stdout == plain.stdout
+    assert without_gloos_lines(profiled.stdout) == without_gloos_lines(plain.stdout)
     assert "'--help', '--', '--dir', 'x y']" in plain.stdout
     assert "\n[]\n2\nTrue\n" in plain.stdout
     assert f"distlog: logging 2 ranks to {tmp_path}/runs/distlog-script\n" in profiled.stderr
@@ -65,7 +70,8 @@ def test_a_module_that_fails_keeps_its_traceback_and_each_restart_is_a_run(tmp_p
     assert result.returncode == 1
     traceback = re.search(r"\[rank0\]: Traceback.*?KeyError: 'a bad row'", result.stderr, re.DOTALL)[0]
     files = {Path(file).name for file in re.findall(r'File "(.*?)"', traceback)}
-    assert files - {"<frozen runpy>", "runpy.py"} == {"script.py", "dataloader.py", "fetch.py"}
+    ours = {"hooks.py"} if sys.version_info < (3, 11) else set()  # there `raise` restores a hidden frame
+    assert files - {"<frozen runpy>", "runpy.py", *ours} == {"script.py", "dataloader.py", "fetch.py"}
     assert runs(tmp_path / "out") == {"run": (4, 1), "run-2": (4, 1)}
 
 
