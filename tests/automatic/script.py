@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import sys
+import tempfile
 
 imported_early = sorted({"torch", "numpy", "distlog"} & sys.modules.keys())
 os.environ["OMP_NUM_THREADS"] = "2"
@@ -28,7 +29,8 @@ class Rows(torch.utils.data.Dataset):
 
 def main():
     logging.basicConfig(stream=sys.stdout)
-    facts = [sys.argv, sys.orig_argv, sys.path, __file__, __spec__ and __spec__.name, sorted(globals())]
+    path = [folder for folder in sys.path if os.path.dirname(folder) != tempfile.gettempdir()]  # torch 2.8's
+    facts = [sys.argv, sys.orig_argv, path, __file__, __spec__ and __spec__.name, sorted(globals())]
     facts += [imported_early, torch.get_num_threads(), getattr(sys, "customized", False)]
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
