@@ -44,6 +44,11 @@ class Attempt:
                         raise
 
     @property
+    def whole_bytes(self) -> int:
+        """The size of its main file, without a frame that is unfinished."""
+        return self._main.end
+
+    @property
     def chunks(self) -> list[int]:
         return sorted({*self.sealed, *self.open})
 

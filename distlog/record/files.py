@@ -17,6 +17,8 @@ GONE = (errno.ENOENT, errno.ESTALE)  # on NFS, even an open file can go
 _FIELDS = struct.Struct("<II")  # the payload's length and checksum
 _CHECK = struct.Struct("<I")  # of those fields: a damaged length must not pass for a file that was cut short
 _HEADER_BYTES = _FIELDS.size + _CHECK.size
+_SECTOR_BYTES = 512
+_ANY_SIGNATURE = re.compile(rb"distlog record (\d+)\n")
 _PIECE = re.compile(r"([0-9]{6})\.([0-9]+)-([0-9]+)\.(journal|full|excerpt|summary)")
 
 Decoder = Callable[[bytes], Any]
@@ -49,6 +51,13 @@ def attempt_files(folder: Path) -> list[Path]:
 
 def values_file(attempt: Path) -> Path:
     return attempt.with_suffix(".values")
+
+
+def is_newer(path: Path) -> bool:
+    """Whether a later format wrote it."""
+    with path.open("rb") as file:
+        version = _ANY_SIGNATURE.fullmatch(file.readline(64))
+    return version is not None and int(version[1]) > FORMAT_VERSION
 
 
 def pieces_in(record: Path) -> list[Piece]:
@@ -94,6 +103,12 @@ class Tail:
         self._decode = decode
         self._last: tuple[int, bytes] | None = None  # the offset and the header of the last frame read
 
+    @property
+    def end(self) -> int:
+        """The offset behind the last frame read."""
+        offset, header = self._last or (0, b"")
+        return offset + len(header) + _FIELDS.unpack_from(header)[0] if header else 0
+
     def read(self) -> Iterator[Any]:
         """The new entries. An unfinished last frame is normal: the job is running, or was killed."""
         with self.path.open("rb") as file:
@@ -102,7 +117,7 @@ class Tail:
                 file.seek(offset)
                 if file.read(_HEADER_BYTES) != header:
                     raise RecordError(f"{self.path} was replaced while it was being read")
-                file.seek(_FIELDS.unpack_from(header)[0], os.SEEK_CUR)
+                file.seek(self.end)
             elif not _is_signed(file):
                 return
             while (offset := file.tell()) and (found := _next_frame(file, self._decode)):
@@ -115,7 +130,7 @@ def _is_signed(file: BinaryIO) -> bool:
     signature = file.readline(64)
     if SIGNATURE.startswith(signature) or _only_zeros(signature, file):
         return signature == SIGNATURE
-    if version := re.fullmatch(rb"distlog record (\d+)\n", signature):
+    if version := _ANY_SIGNATURE.fullmatch(signature):
         raise RecordError(
             f"{file.name} has format version {int(version[1])}, and this distlog reads up to version "
             f"{FORMAT_VERSION}: upgrade distlog"
@@ -129,18 +144,27 @@ def _next_frame(file: BinaryIO, decode: Decoder) -> tuple[bytes, Any] | None:
     if len(header) < _HEADER_BYTES:
         return None
     if header[_FIELDS.size :] != _CHECK.pack(zlib.crc32(header[: _FIELDS.size])):
-        if _only_zeros(header, file):
+        if _ends_in_zeros(file, offset):
             return None
         raise _damage(file, offset, "the frame's header fails its checksum")
     length, checksum = _FIELDS.unpack_from(header)
     if len(payload := file.read(length)) < length:
         return None
     if zlib.crc32(payload) != checksum:
+        if _ends_in_zeros(file, offset):
+            return None
         raise _damage(file, offset, "the frame fails its checksum")
     try:
         return header, decode(payload)
     except ValueError as error:
         raise _damage(file, offset, str(error)) from None
+
+
+def _ends_in_zeros(file: BinaryIO, offset: int) -> bool:
+    """A disk takes whole sectors, so the zeros of a crash may begin within the frame at `offset`."""
+    stop = file.tell()
+    file.seek(max(offset, (stop - 1) // _SECTOR_BYTES * _SECTOR_BYTES))
+    return _only_zeros(b"", file)
 
 
 def _only_zeros(read: bytes, rest: BinaryIO) -> bool:

@@ -6,6 +6,7 @@ A file is never changed, and is deleted only when the one that replaces it is wh
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -38,8 +39,8 @@ class Thinner:
         self._onsets: dict[int, set[int]] = {self._attempt: set()}
         self._sizes: dict[Piece, int] = {}
 
-    def add(self, chunk: int, details: list[Detail]) -> None:
-        self._write(Piece(self._attempt, chunk, chunk, "full"), details)
+    def add(self, attempt: int, chunk: int, details: list[Detail]) -> None:
+        self._write(Piece(attempt, chunk, chunk, "full"), details)
 
     def note(self, notes: Iterable[Note]) -> None:
         self._onsets[self._attempt] |= _onsets(notes)
@@ -55,9 +56,15 @@ class Thinner:
             self._write(pair[0]._replace(last=pair[1].last), _summary(details))
             self._delete(*pair)
 
+    @cached_property
+    def _newer(self) -> set[int]:
+        """The attempts of a later distlog, whose files would pass for damaged ones."""
+        return {int(path.stem) for path in files.attempt_files(self._record.parent) if files.is_newer(path)}
+
     def _take_stock(self) -> None:
         """Also clears away what a kill has left."""
-        found = [piece for piece in files.pieces_in(self._record) if piece.kind != "journal"]
+        listed = files.pieces_in(self._record)
+        found = [piece for piece in listed if piece.kind != "journal" and piece.attempt not in self._newer]
         kept = {*files.covering(found), *(piece for piece in found if piece.kind == "excerpt")}
         self._delete(*{*found} - kept)
         for scratch in self._record.glob("[0-9]" * 6 + ".tmp"):

@@ -51,3 +51,15 @@ def test_a_sound_frame_of_something_else_is_damage(read):
 def test_a_newer_version_asks_for_an_upgrade(read):
     with pytest.raises(RecordError, match=r"version 12.*upgrade distlog"):
         read(b"distlog record 12\n" + frame(FIRST))
+
+
+@pytest.mark.parametrize("padding", [150, *range(496, 516, 4)])
+def test_the_zeros_of_a_crash_may_begin_at_any_sector(read, padding):
+    lines = [Line(0.0, "x" * (padding - 70)), Line(1.0, "y" * 2000), Line(2.0, "z" * 600)]
+    content = SIGNATURE + b"".join(frame([line]) for line in lines)
+    ends = [len(SIGNATURE) + sum(len(frame([line])) for line in lines[:n]) for n in (1, 2, 3)]
+    for kept in range(512, len(content), 512):
+        whole = [line for line, end in zip(lines, ends, strict=True) if end <= kept]
+        assert read(content[:kept].ljust(len(content), b"\0")) == whole
+    with pytest.raises(RecordError, match="fails its checksum"):
+        read(content[:1024] + bytes(512) + content[1536:])

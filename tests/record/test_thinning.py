@@ -294,3 +294,35 @@ def test_a_job_that_only_appends_to_its_journal_keeps_its_folder(tmp_path):
     finally:
         done.set()
         heart.join()
+
+
+@pytest.mark.parametrize("steps", [20, 150], ids=["before a seal", "after one"])
+def test_a_job_that_is_killed_again_and_again_stays_within_the_bound(tmp_path, monkeypatch, steps):
+    shrink_the_record(monkeypatch, full=10_000)
+    follower, findings = None, [finding(first + steps - 1) for first in range(0, 8 * steps, steps)]
+    for number, found in enumerate(findings):
+        write_run(tmp_path, start_step=number * steps, steps=steps, ended=False, extra=[found])
+        path = files.attempt_file(tmp_path, number + 1)
+        for torn in (path, files.values_file(path), *tmp_path.glob(f"record/{path.stem}.*.journal")):
+            torn.write_bytes(torn.read_bytes() + files.frame(["cut short"])[:-3])
+        (follower := follower or History(tmp_path)).refresh()
+    journals = [piece.attempt for piece in files.pieces_in(tmp_path / "record") if piece.kind == "journal"]
+    assert journals == [7, 8]
+    assert sizes(tmp_path)["full"] <= 10_000
+    for history in (follower, History(tmp_path)):
+        assert_has_each_step_once(history, 8 * steps)
+        assert history.findings == findings
+        assert not any(attempt.ended for attempt in history.attempts)
+
+
+def test_the_files_of_a_newer_distlog_are_left_as_they_are(tmp_path, monkeypatch):
+    shrink_the_record(monkeypatch)
+    newer = {
+        path: path.read_bytes().replace(files.SIGNATURE, b"distlog record 99\n")
+        for path in write_run(tmp_path, steps=320, ended=False).glob("record/*")
+    }
+    assert {".full", ".journal"} <= {path.suffix for path in newer}
+    for path, content in newer.items():
+        path.write_bytes(content)
+    write_run(write_run(tmp_path, start_step=320, steps=1000), start_step=1320, steps=10)
+    assert {path: path.read_bytes() for path in tmp_path.glob("record/000001.*")} == newer
