@@ -1,14 +1,12 @@
 """`distlog analyze`."""
 
-import io
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from distlog.cli.errors import fail, file_errors
-from distlog.cli.opening import opened, working
+from distlog.cli.opening import opened, standard_output, working
 
 if TYPE_CHECKING:
     from distlog.report.analysis import Analysis
@@ -56,12 +54,8 @@ def _analysis_at(path: Path) -> "Analysis":
 
 
 def _show(analysis: "Analysis") -> None:
-    from rich.console import Console
-
     from distlog.report.terminal import render
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console()
+    console = standard_output()
     # In a pipe a finding stays on one line, for grep.
     console.print(render(analysis), soft_wrap=not console.is_terminal)

@@ -69,6 +69,8 @@ def _hedged(finding: Finding, cut: int) -> Finding:
 
 def _with_live_evidence(finding: Finding, recorded: Sequence[Finding]) -> Finding:
     """Some evidence, such as the line of code, could be gathered only while the job ran."""
+    if finding.kind == "recovered":  # it would take on what other recoveries say
+        return finding
     evidence = finding.evidence
     for live in reversed(recorded):  # a later report knew more
         same_ranks = live.ranks == finding.ranks or not set(live.ranks).isdisjoint(finding.ranks)

@@ -13,11 +13,12 @@ from distlog.record.entries import STANDARD_PHASES, Finding, Standing
 from distlog.record.history import History
 from distlog.record.timings import Floats, Timings
 from distlog.record.values import Number
+from distlog.report.faults import faults_in
 
 RECENT_STEPS = 50
 LOST = ("raised", "died", "silent", "absent")
 # Rank 0 writes its roll every second. The rest is for a slow disk, and for clocks that differ.
-_STALE_SECONDS = 10.0
+STALE_SECONDS = 10.0
 _LEAST_STALL_SECONDS = 2.0
 
 
@@ -69,7 +70,7 @@ def snapshot_of(history: History, now: float) -> Snapshot:
     heard = max(history.roll.wall_time, moved) if history.roll else moved
     usual = max(2 * np.fmax.reduce(timed.wall, axis=None, initial=0), _LEAST_STALL_SECONDS)
     stall = heard - moved if heard - moved > usual and not history.ended else 0.0
-    live = not history.ended and now - heard < _STALE_SECONDS
+    live = not history.ended and now - heard < STALE_SECONDS
 
     findings = list(_holding(history))
     named = {rank for finding in findings for rank in finding.ranks}
@@ -117,21 +118,13 @@ def _standings(history: History) -> dict[int, Standing]:
 def _holding(history: History) -> Iterator[Finding]:
     """Without those that are over, were said again, or are from before a resume."""
     said: set[tuple[object, ...]] = set()
-    caught_up: set[int] = set()
-    back: set[int] = set()
-    moved_again = False
-    for finding in reversed([note for note in history.attempts[-1].notes() if isinstance(note, Finding)]):
-        evidence = finding.evidence
-        if finding.kind == "recovered":
-            caught_up.update(evidence.get("ranks", ()))
-            back.update([evidence["rank"]] if "rank" in evidence else [])
-            moved_again |= "seconds" in evidence
-        elif (sort := (finding.kind, finding.ranks, finding.phase, evidence.get("key"))) not in said:
+    notes = history.attempts[-1].notes()
+    for fault in reversed(faults_in(note for note in notes if isinstance(note, Finding))):
+        finding = fault.finding
+        if (sort := (finding.kind, finding.ranks, finding.phase, finding.evidence.get("key"))) not in said:
             said.add(sort)
-            over = {"straggler": caught_up, "lost_rank": back}.get(finding.kind, set())
-            ranks = tuple(rank for rank in finding.ranks if rank not in over)
-            if (ranks or not finding.ranks) and not (finding.kind == "hang" and moved_again):
-                yield replace(finding, ranks=ranks)
+            if fault.recovery is None:
+                yield replace(finding, ranks=fault.ranks)
 
 
 def _as_found(standings: dict[int, Standing], findings: list[Finding]) -> dict[int, Standing]:

@@ -161,7 +161,8 @@ def test_findings_that_are_over_are_only_counted(screen):
 
     silent = structs.replace(DIED, evidence={"cause": "silent"})
     hang = Finding("hang", (), None, 20, 1.0, "all wait")
-    over = [STRAGGLER, silent, hang, recovered(ranks=[2]), recovered(rank=1), recovered(seconds=70)]
+    caught_up = recovered(**{"from": "straggler", "ranks": [2]})
+    over = [STRAGGLER, silent, hang, caught_up, recovered(rank=1), recovered(seconds=70)]
     lines = screen(job(own_work(4, 60)), found=over)
     assert lines[3].startswith("No findings now. 3 earlier")
     assert "*" not in "".join(rows(lines).values())

@@ -11,8 +11,7 @@ from distlog.record.history import History
 from distlog.record.overview import Overview
 from distlog.record.text import duration, name_ranks
 from distlog.report.analysis import Analysis
-
-_STALE_SECONDS = 10  # rank 0 writes every second
+from distlog.report.snapshot import STALE_SECONDS
 
 
 def time_of(wall_time: float) -> str:
@@ -20,7 +19,7 @@ def time_of(wall_time: float) -> str:
 
 
 def has_stopped(history: History) -> bool:
-    return not history.ended and time.time() - _last_heard(history) > _STALE_SECONDS
+    return not history.ended and time.time() - _last_heard(history) > STALE_SECONDS
 
 
 def state(history: History, stopped: bool) -> str:
@@ -30,7 +29,7 @@ def state(history: History, stopped: bool) -> str:
     heard = _last_heard(history)
     still = heard - history.clock[1].max(initial=history.start.wall_time)
     parts = [f"{word} {time_of(heard)}"]
-    if not history.ended and still > _STALE_SECONDS:
+    if not history.ended and still > STALE_SECONDS:
         parts.append(f"with no step for {duration(still)}")
     if history.start.start_step:
         parts.append(f"resumed from step {history.start.start_step:,}")
@@ -46,7 +45,7 @@ def figures(history: History, overview: Overview, analysis: Analysis) -> list[tu
     """A few figures, each with its caption."""
     if history.start is None:
         return []
-    ranks, hosts = history.start.world_size, len({info.host for info in history.info.values()})
+    ranks, hosts = history.start.world_size, len({info.host for info in _present(history)})
     where = f" on {hosts:,} host{'s' * (hosts > 1)}" if hosts else ""
     shown = [(f"{ranks:,}", f"rank{'s' * (ranks > 1)}{where}")]
     if not len(overview.last):
@@ -77,9 +76,15 @@ def tables(history: History) -> dict[str, list[tuple[str, str]]]:
     return {title: rows for title, rows in named.items() if rows}
 
 
+def _present(history: History) -> list[RankInfo]:
+    """A job may have resumed on fewer ranks."""
+    size = history.start.world_size if history.start else 0
+    return [info for rank, info in sorted(history.info.items()) if rank < size]
+
+
 def _hosts(history: History) -> list[tuple[str, str]]:
     groups = defaultdict(list)
-    for _, info in sorted(history.info.items()):
+    for info in _present(history):
         groups[info.host, info.stage].append(info)
     return [(host, _residents(infos)) for (host, _), infos in groups.items()]
 

@@ -11,6 +11,7 @@ from distlog.record.entries import Finding
 from distlog.record.history import History
 from distlog.record.text import duration, name_ranks, one_line
 from distlog.report.analysis import Analysis
+from distlog.report.faults import faults_in
 
 _MAX_CARDS = 100
 _MAX_STACKS = 20
@@ -95,27 +96,14 @@ class Verdict(NamedTuple):
 
 
 def verdict_of(history: History, analysis: Analysis, stopped: bool) -> Verdict:
-    recoveries = [found for found in analysis.findings if found.kind == "recovered"]
     earlier = [note for one in history.attempts[:-1] for note in one.notes() if isinstance(note, Finding)]
     faults = [
-        (found, next((later for later in recoveries if _ends(later, found)), _resume(found, earlier)))
-        for found in analysis.findings
-        if found.kind != "recovered"
+        (fault.finding, fault.recovery or _resume(fault.finding, earlier))
+        for fault in faults_in(analysis.findings)
     ]
     faults.sort(key=lambda fault: _urgency(*fault))
     cards = [_card(*fault) for fault in faults[:_MAX_CARDS]]
     return Verdict(cards, len(faults) - len(cards), *_without_findings(history, analysis, stopped))
-
-
-def _ends(recovery: Finding, fault: Finding) -> bool:
-    evidence = recovery.evidence
-    if fault.kind == "hang":
-        return "seconds" in evidence and recovery.step == fault.step
-    if fault.kind == "lost_rank":
-        same = fault.evidence.get("cause") == "silent" and evidence.get("rank") in fault.ranks
-    else:
-        same = evidence.get("from") == fault.kind and {*fault.ranks} <= {*evidence.get("ranks", ())}
-    return same and recovery.step >= fault.step
 
 
 def _resume(fault: Finding, earlier: list[Finding]) -> Finding | None:

@@ -164,3 +164,9 @@ def test_findings_past_the_limit_are_counted(tmp_path):
     markup = report(write_run(tmp_path, steps=2, extra=nans))[0]
     assert "More findings (127)" in markup
     assert "lists the other 30" in markup
+
+
+def test_a_job_that_resumed_on_fewer_ranks_shows_only_their_hosts(tmp_path):
+    markup = report(write_run(write_run(tmp_path, ranks=16, steps=5), ranks=4, start_step=5, steps=5))[0]
+    assert "ranks on 1 host<" in markup
+    assert "node-1" not in markup
