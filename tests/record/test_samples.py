@@ -1,4 +1,7 @@
-"""A folder that any release wrote opens in this one. The samples are never written again."""
+"""A folder that any release wrote opens in this one. The samples are never written again.
+
+Version 1 also has what kills and repeated copying leave: unfinished frames, and files that others replace.
+"""
 
 import math
 from pathlib import Path
