@@ -1,6 +1,7 @@
 """Runs a call when the process ends. There is no signal handler: it could not run during a collective."""
 
 import ast
+import atexit
 import contextlib
 import linecache
 import multiprocessing.util
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from types import TracebackType
 
 _UNRESERVED_TOOL_ID = 4
+_PRIORITY = 100  # above multiprocessing's own calls, which end its pools, queues and managers
 
 
 def call_at_exit(call: Callable[[], None]) -> Callable[[], None]:
@@ -18,7 +20,12 @@ def call_at_exit(call: Callable[[], None]) -> Callable[[], None]:
     Unlike atexit, this also runs in a forked child of multiprocessing, and never in a fork of this process.
     """
     _keep_a_workers_error()
-    return multiprocessing.util.Finalize(None, call, exitpriority=0).cancel
+    return multiprocessing.util.Finalize(None, call, exitpriority=_PRIORITY).cancel
+
+
+def come_before_other_exit_handlers() -> None:
+    """Make `call_at_exit`'s calls ahead of every atexit handler so far. Those run from last to first."""
+    atexit.register(multiprocessing.util._run_finalizers, _PRIORITY)  # type: ignore[attr-defined]
 
 
 def _keep_a_workers_error() -> None:

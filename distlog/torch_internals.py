@@ -4,9 +4,10 @@ import contextlib
 import functools
 import operator
 import os
+import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -90,6 +91,61 @@ def enclosing_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running."""
     wrapper: DistributedDataParallel | None = DistributedDataParallel._active_ddp_module
     return wrapper
+
+
+# The class and the name of the method that every DataLoader's batches come through.
+NEXT_BATCH: tuple[Any, str] = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+# Likewise for `torch.jit.script` of a module, which cannot itself be wrapped: it reads its caller's frame.
+# Newer torch has no such call.
+SCRIPT_MODULE = (torch.jit._recursive, "create_script_module") if hasattr(torch.jit, "script") else None
+
+
+def dataset_of(batches: Any) -> object:
+    """Of a DataLoader's iterator."""
+    return batches._dataset
+
+
+_STEP_WITH_HOOKS = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def optimizer_steps_running() -> int:
+    """More than one where an optimizer wraps another, or calls `super().step()`."""
+    count, frame = 0, sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        count += frame.f_code is _STEP_WITH_HOOKS
+    return count
+
+
+def updates_so_far(optimizer: torch.optim.Optimizer) -> int:
+    """A count that rises whenever its parameters are changed in place, also by compiled code."""
+    return sum(parameter._version for group in optimizer.param_groups for parameter in group["params"])
+
+
+def without_hooks(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    """New values for those of a module's attributes that list a forward hook of this kind."""
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_called")
+    keys = {
+        key for name in tables for key, hook in attributes.get(name, {}).items() if isinstance(hook, kind)
+    }
+    return {
+        name: OrderedDict(item for item in attributes[name].items() if item[0] not in keys)
+        for name in (tables if keys else ())
+    }
+
+
+@contextlib.contextmanager
+def hooks_hidden(kind: type, model: torch.nn.Module) -> Iterator[None]:
+    originals = []
+    for attributes in map(vars, model.modules()):
+        clean = without_hooks(kind, attributes)
+        originals.append((attributes, {name: attributes[name] for name in clean}))
+        attributes.update(clean)
+    try:
+        yield
+    finally:
+        for attributes, tables in originals:
+            attributes.update(tables)
 
 
 # The methods of an FSDP2 parameter group that start a collective or wait for one.

@@ -13,7 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from distlog import torch_internals
+from distlog.profiling.hooks import Hook
+from distlog.profiling.profiler import Profiler
 from tests.processes import run_ranks
+from tests.profiling.parts import needs_torchscript, network
 
 
 def test_one_guard_suspends_autocast_and_autograd_each_time_that_it_is_used():
@@ -127,6 +130,61 @@ def find_wrapper(rank):
 
 def test_the_enclosing_ddp_is_known_only_inside_its_forward():
     assert run_ranks(1, find_wrapper) == [True]
+
+
+def calls_to(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda first, *rest: calls.append(first) or original(first, *rest))
+    return calls
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_every_batch_comes_through_one_method(monkeypatch, workers):
+    calls = calls_to(monkeypatch, *torch_internals.NEXT_BATCH)
+    rows = range(3)
+    assert len(list(torch.utils.data.DataLoader(rows, num_workers=workers))) == 3
+    assert list(map(torch_internals.dataset_of, calls)) == [rows] * 4
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_watched_model_can_be_scripted_while_its_hooks_are_hidden(monkeypatch):
+    calls = calls_to(monkeypatch, *torch_internals.SCRIPT_MODULE)
+    profiler, model = Profiler(), network()
+    profiler.watch(model)
+    with torch_internals.hooks_hidden(Hook, model):
+        torch.jit.script(model)
+    assert calls == [model]
+    model(torch.ones(4))
+    assert "forward" in profiler.timeline.end_lap().seconds
+
+
+def test_only_our_hooks_are_left_out():
+    model = network()
+    model.register_forward_hook(print, always_call=True)
+    before = {name: dict(table) for name, table in vars(model).items() if "hooks" in name}
+    Profiler().watch(model)
+    cleaned = vars(model) | torch_internals.without_hooks(Hook, vars(model))
+    assert {name: cleaned[name] for name in before} == before
+
+
+def test_a_change_to_the_weights_is_counted():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    before = torch_internals.updates_so_far(optimizer)
+    model(torch.ones(4)).sum().backward()
+    assert torch_internals.updates_so_far(optimizer) == before
+    optimizer.step()
+    assert torch_internals.updates_so_far(optimizer) > before
+
+
+def test_nested_optimizer_steps_are_counted():
+    counts = []
+    inner, outer = (torch.optim.SGD(network().parameters()) for _ in range(2))
+    for optimizer in (inner, outer):
+        optimizer.register_step_post_hook(lambda *_: counts.append(torch_internals.optimizer_steps_running()))
+    outer.step(inner.step)
+    assert [*counts, torch_internals.optimizer_steps_running()] == [2, 1, 0]
 
 
 def trace_fsdp(rank):

@@ -12,7 +12,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from distlog import torch_internals
-from distlog.automatic import internals
 from distlog.automatic.models import ModelSearch
 from distlog.automatic.recording import Recording, has_process_group
 from distlog.automatic.settings import Settings
@@ -91,7 +90,7 @@ class Follower:
 
     @_harmless
     def after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        outermost = not _in_backward() and internals.optimizer_steps_running() == 1
+        outermost = not _in_backward() and torch_internals.optimizer_steps_running() == 1
         if outermost and self._optimizer_steps.ends_after(optimizer):
             self._end_step()
 
@@ -117,7 +116,15 @@ class Follower:
         with contextlib.suppress(Exception):
             reason = one_line(f"{type(error).__name__}: {error}")
             print(f"distlog: profiling has stopped, and the script goes on: {reason}", file=sys.stderr)
-            self._recording.close()  # or the steps that no longer come would look like a hang
+            # Or the steps that no longer come would look like a hang.
+            if _in_backward():  # closing removes hooks that autograd may be going through
+                torch_internals.after_backward_pass(self._close)
+            else:
+                self._close()
+
+    def _close(self) -> None:
+        with contextlib.suppress(Exception):
+            self._recording.close()
 
     @_harmless
     def _before_any_module(self, module: Module, _inputs: object) -> None:

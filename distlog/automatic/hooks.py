@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from distlog import torch_internals
-from distlog.automatic import internals
 from distlog.automatic.follower import Follower
 from distlog.automatic.settings import Settings
 from distlog.profiling.hooks import Hook
@@ -32,11 +31,11 @@ def install() -> None:
     register_optimizer_step_post_hook(Hook(follower.after_optimizer))
     _wrap(Optimizer, "__init__", follower.on_new_optimizer)
     _wrap(DataLoader, "__iter__", lambda _: follower.before_batch())
-    _wrap(*internals.NEXT_BATCH, lambda _: follower.before_batch())
+    _wrap(*torch_internals.NEXT_BATCH, lambda _: follower.before_batch())
     _before_first_compile(follower.before_compile)
     # TorchScript cannot compile the hooks, and a model that is pickled with them needs distlog to load.
-    if internals.SCRIPT_MODULE:
-        _wrap(*internals.SCRIPT_MODULE, internals.our_hooks_hidden)
+    if torch_internals.SCRIPT_MODULE:
+        _wrap(*torch_internals.SCRIPT_MODULE, functools.partial(torch_internals.hooks_hidden, Hook))
     for kind in (Module, RNNBase, DistributedDataParallel):
         _leave_hooks_out_of_copies(kind)
 
@@ -80,6 +79,6 @@ def _leave_hooks_out_of_copies(kind: Any) -> None:
     @functools.wraps(get_state)
     def clean_state(module: Module) -> dict[str, Any]:
         state: dict[str, Any] = get_state(module)
-        return state | internals.without_our_hooks(state)
+        return state | torch_internals.without_hooks(Hook, state)
 
     kind.__getstate__ = clean_state

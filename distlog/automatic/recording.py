@@ -34,6 +34,7 @@ class Recording:
         self._first_process = first_process()
         self._run: Run | None = None
         self._opened_at = 0.0
+        self._scripts_folder: Path | None = None
         self._models: weakref.WeakSet[Module] = weakref.WeakSet()
 
     def open(self, name: str) -> None:
@@ -44,6 +45,7 @@ class Recording:
             options = Options(self._settings.dir, hang_after=self._settings.hang_after).from_environment()
             # A script's runs meet by their numbers, which one that only some ranks have opened would shift.
             options.automatic_name = name
+            self._scripts_folder = options.dir if os.path.isdir(options.dir) else None
             self._run, self._opened_at = Run(options), time.monotonic()
             self._run.profiler.watcher.on_error = self._on_error
             self._use(self._run.profiler)
@@ -76,7 +78,7 @@ class Recording:
             self._run = self.profiler = None
             _abandon(run)
             if run.rank == 0 and time.monotonic() - self._opened_at < _PRELUDE_SECONDS:
-                _remove(run.dir)
+                _remove(run.dir, keep_empty=run.dir == self._scripts_folder)
 
     def close(self) -> None:
         if self._run is not None:
@@ -112,8 +114,11 @@ def _abandon(run: Run) -> None:
         _LOG.disabled = was_disabled
 
 
-def _remove(folder: Path) -> None:
-    """Unless something else has been written there."""
+def _remove(folder: Path, *, keep_empty: bool) -> None:
+    """Unless something else has been written there. A script that made the folder may yet write to it."""
     with contextlib.suppress(OSError):
         if set(os.listdir(folder)) == _CONTENTS and len(os.listdir(folder / "tensorboard")) == 1:
-            shutil.rmtree(folder)
+            for path in folder.iterdir():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if not keep_empty:
+                folder.rmdir()

@@ -4,7 +4,7 @@ import weakref
 
 from torch.optim import Optimizer
 
-from distlog.automatic import internals
+from distlog import torch_internals
 
 
 class OptimizerSteps:
@@ -34,7 +34,7 @@ class CompiledSteps:
     def has_ended(self) -> bool:
         if (optimizer := self._optimizer()) is None:
             return False
-        earlier, self._updates = self._updates, internals.updates_so_far(optimizer)
+        earlier, self._updates = self._updates, torch_internals.updates_so_far(optimizer)
         return earlier not in (None, self._updates)
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distlog.automatic.internals import NEXT_BATCH
+from distlog.torch_internals import NEXT_BATCH, dataset_of
 
 Context = contextlib.AbstractContextManager[None]
 
@@ -31,7 +31,7 @@ def around_each_batch(context: Callable[[Any], Context | None]) -> Context:
 
     @functools.wraps(fetch)
     def timed_fetch(batches: Any) -> Any:
-        with context(batches._dataset) or contextlib.nullcontext():
+        with context(dataset_of(batches)) or contextlib.nullcontext():
             return fetch(batches)
 
     return replaced(*NEXT_BATCH, timed_fetch)

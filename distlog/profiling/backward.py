@@ -8,18 +8,18 @@ from functools import partial
 import torch
 
 from distlog import torch_internals
-from distlog.profiling.hooks import Hook
+from distlog.profiling.hooks import Hook, OnError
 from distlog.profiling.timeline import Timeline
 
 
 class _GradientHooks:
     """They go with their DDP wrapper, which a script may build anew for each fold."""
 
-    def __init__(self, ddp: torch.nn.Module, on_gradient: Callable[[], None]) -> None:
+    def __init__(self, ddp: torch.nn.Module, on_gradient: Callable[[], None], on_error: OnError) -> None:
         self._on_gradient = on_gradient
         self._last: int | None = None
         self._hooks = {
-            index: (parameter, parameter.register_hook(Hook(partial(self._note, index))))
+            index: (parameter, parameter.register_hook(Hook(partial(self._note, index), None, on_error)))
             for index, parameter in enumerate(ddp.parameters())
             if parameter.requires_grad
         }
@@ -47,10 +47,11 @@ class BackwardTimer:
     which only a hook on that parameter sees.
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, on_error: OnError) -> None:
         self._timeline = timeline
+        self._on_error = on_error
         self._under_ddp = False
-        self._output_hook = Hook(self.begin)
+        self._output_hook = Hook(self.begin, None, on_error)
         self._gradient_hooks = weakref.WeakKeyDictionary[torch.nn.Module, _GradientHooks]()
 
     def watch_outputs(self, outputs: object) -> None:
@@ -60,7 +61,7 @@ class BackwardTimer:
 
     def watch_gradients(self, ddp: torch.nn.Module) -> None:
         self._under_ddp = True
-        self._gradient_hooks[ddp] = _GradientHooks(ddp, self.begin)
+        self._gradient_hooks[ddp] = _GradientHooks(ddp, self.begin, self._on_error)
 
     def keep_last_gradient_hook(self, ddp: torch.nn.Module) -> None:
         self._gradient_hooks[ddp].keep_last()
@@ -70,22 +71,21 @@ class BackwardTimer:
         backward_pass = torch_internals.current_backward_pass()
         if backward_pass is not None and not self._timeline.is_open(backward_pass):
             self._timeline.enter("backward", backward_pass)
-            torch_internals.after_backward_pass(partial(self._end_own_work, backward_pass))
+            torch_internals.after_backward_pass(partial(self._end_phase, backward_pass, self._under_ddp))
 
     def detach(self) -> None:
         while self._gradient_hooks:
             self._gradient_hooks.popitem()[1].remove_all()
 
     @torch_internals.never_compiled
-    def _end_own_work(self, backward_pass: int) -> None:
-        self._timeline.leave(backward_pass)
-        if self._under_ddp:
-            self._timeline.enter("wait", backward_pass, at_once=True)
-            torch_internals.after_backward_pass(partial(self._end_wait, backward_pass))
-
-    @torch_internals.never_compiled
-    def _end_wait(self, backward_pass: int) -> None:
-        self._timeline.leave(backward_pass)
+    def _end_phase(self, backward_pass: int, then_wait: bool) -> None:
+        try:
+            self._timeline.leave(backward_pass)
+            if then_wait:
+                self._timeline.enter("wait", backward_pass, at_once=True)
+                torch_internals.after_backward_pass(partial(self._end_phase, backward_pass, False))
+        except Exception as error:  # noqa: BLE001 - as in a Hook, which would cost one more call
+            self._on_error(error)
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

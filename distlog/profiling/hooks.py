@@ -9,6 +9,8 @@ from distlog import torch_internals
 from distlog.profiling.caller import caller
 from distlog.profiling.timeline import Timeline
 
+OnError = Callable[[Exception], None]
+
 
 class Hook:
     """Calls `action` with the hook's arguments, and never changes what passes through.
@@ -25,7 +27,7 @@ class Hook:
         self,
         action: Callable[..., None] | None = None,
         timeline: Timeline | None = None,
-        on_error: Callable[[Exception], None] | None = None,
+        on_error: OnError | None = None,
     ) -> None:
         self._on_error = on_error
         self._action = action

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from distlog import torch_internals
 from distlog.profiling.backward import BackwardTimer
 from distlog.profiling.fsdp import ShardTimer
-from distlog.profiling.hooks import Hook
+from distlog.profiling.hooks import Hook, OnError
 from distlog.profiling.timeline import Timeline
 
 _BROADCAST = object()
@@ -21,9 +21,9 @@ _BROADCAST = object()
 class Watcher:
     def __init__(self, timeline: Timeline) -> None:
         self.hidden_waits = False
-        self.on_error: Callable[[Exception], None] | None = None  # takes what later hooks would raise
+        self.on_error: OnError | None = None  # takes what the hooks would raise
         self._timeline = timeline
-        self._backward = BackwardTimer(timeline)
+        self._backward = BackwardTimer(timeline, self._fail)
         self._shards = ShardTimer(timeline)
         self._not_yet_called: set[int] = set()  # ids of models
         self._watched: weakref.WeakSet[object] = weakref.WeakSet()
@@ -70,7 +70,12 @@ class Watcher:
             self._backward.watch_gradients(module)
 
     def _hook(self, action: Callable[..., None], *, any_thread: bool = False) -> Hook:
-        return Hook(action, None if any_thread else self._timeline, self.on_error)
+        return Hook(action, None if any_thread else self._timeline, self._fail)
+
+    def _fail(self, error: Exception) -> None:
+        if self.on_error is None:
+            raise error
+        self.on_error(error)
 
     def _before_forward(self, module: Module, _inputs: object) -> None:
         if torch_internals.current_backward_pass() is not None:

@@ -1,14 +1,13 @@
 """Curves, histograms, config and findings in Weights & Biases."""
 
-import atexit
 import math
-import multiprocessing.util
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from distlog.exiting import come_before_other_exit_handlers
 from distlog.record.entries import Entry, Histograms, Scalars, Start
 from distlog.record.values import Histogram
 from distlog.sinks.extras import require
@@ -32,9 +31,7 @@ class WandbSink(RemoteSink):
     def _attach(self, start: Start) -> None:
         self._names = {}
         super()._attach(start)
-        # Exit handlers run last to first. Without this, W&B's would stop its service before a run that was
-        # left open has closed.
-        atexit.register(multiprocessing.util._run_finalizers, 0)  # type: ignore[attr-defined]
+        come_before_other_exit_handlers()  # W&B's would stop its service before an open run has closed
 
     def _users_run(self) -> Any:
         import wandb

@@ -5,13 +5,17 @@ import io
 from unittest import mock
 
 import pytest
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD
 
 import distlog
+from distlog.profiling.timeline import Timeline
 from tests.automatic.jobs import loader, phases_of_step, profiled, train
 from tests.profiling.parts import network
 from tests.runs import points
+
+STOPPED = "distlog: profiling has stopped, and the script goes on: KeyError: 'a bug'\n"
 
 
 def with_init(rank, folder, watches, warm_up):
@@ -60,6 +64,22 @@ def test_a_folder_that_the_script_has_written_to_is_not_removed(tmp_path):
     assert (tmp_path / "automatic/weights.pt").read_text() == "precious"
 
 
+def evaluates_then_saves(rank, folder):
+    folder.mkdir()
+    model = network()
+    for x in loader(3):
+        model(x)
+    optimizer = SGD(model.parameters())
+    (folder / "config.json").write_text("{}")
+    train(model, optimizer, loader(2))
+
+
+def test_a_folder_that_the_script_has_made_outlasts_a_first_evaluation(tmp_path):
+    profiled(tmp_path / "out", evaluates_then_saves, tmp_path / "out")
+    assert (tmp_path / "out/config.json").exists()
+    assert distlog.read(tmp_path / "out").timings.wall.shape == (2, 1)
+
+
 def with_logger(rank, folder):
     model = network()
     optimizer = SGD(model.parameters())
@@ -98,5 +118,25 @@ def test_a_folder_that_cannot_be_written_is_one_line_and_the_script_goes_on(tmp_
     ],
 )
 def test_a_bug_of_ours_is_one_line_and_the_script_goes_on(tmp_path, broken):
-    (errors,) = profiled(tmp_path, trains_on, f"distlog.{broken}")
-    assert errors == "distlog: profiling has stopped, and the script goes on: KeyError: 'a bug'\n"
+    assert profiled(tmp_path, trains_on, f"distlog.{broken}") == [STOPPED]
+
+
+def breaks_in_backward(rank, broken):
+    model = DistributedDataParallel(network())
+    optimizer = SGD(model.parameters())
+    train(model, optimizer, loader(2))
+    loss = (model.module.forward if broken == "gradient" else model)(torch.ones(4)).sum()
+    fault = mock.patch.object(
+        Timeline, "leave" if broken == "callback" else "enter", side_effect=KeyError("a bug")
+    )
+    with contextlib.redirect_stderr(io.StringIO()) as errors, fault:
+        loss.backward()
+    hooked = any(parameter._backward_hooks for parameter in model.parameters())
+    train(model, optimizer, loader(2))
+    return errors.getvalue(), hooked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broken", ["output", "gradient", "callback"])
+def test_so_is_one_in_backward_after_which_the_hooks_are_gone(tmp_path, broken):
+    assert profiled(tmp_path, breaks_in_backward, broken) == [(STOPPED, False)]
