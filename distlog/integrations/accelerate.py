@@ -15,6 +15,7 @@ from distlog.profiling.hooks import Hook
 from distlog.record.values import Reduce
 from distlog.run import Run
 from distlog.sinks.extras import require
+from distlog.torch_internals import optimizer_steps_running
 
 require("accelerate", extra="accelerate")
 
@@ -64,7 +65,7 @@ class DistlogTracker(GeneralTracker):
         self._attempts.config = dict(values)
 
     def log(
-        self, values: Mapping[str, Any], step: int | None = None, *, n: Any = 1, reduce: Reduce = "mean"
+        self, values: Mapping[str, Any], *, step: int | None = None, n: Any = 1, reduce: Reduce = "mean"
     ) -> None:
         """As `Run.log`, on any rank. `step` is ignored: all ranks must count alike, so optimizer steps do."""
         self.run.log(self._attempts.numbers_in(values), n, reduce)
@@ -105,7 +106,7 @@ class DistlogTracker(GeneralTracker):
 
     def _after_optimizer(self, optimizer: object, *_: object) -> None:
         """The step then ends at the next batch, call of a watched model, or step of the same optimizer."""
-        if self.run.profiler.timeline.on_training_thread():
+        if self.run.profiler.timeline.on_training_thread() and optimizer_steps_running() <= 1:
             if optimizer is self._stepped:
                 self._attempts.begin_step()
             if not self._attempts.step_is_over:

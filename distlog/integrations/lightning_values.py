@@ -80,7 +80,9 @@ class Values:
             self._add_to_epoch(epoch_key, value, n, reduce)
 
     def _add_to_epoch(self, key: str, value: torch.Tensor, n: Any, reduce: Reduce) -> None:
-        total = value.to(torch.promote_types(value.dtype, torch.float32)) * (n if reduce == "mean" else 1)
+        total = value.to(torch.float64 if value.is_cpu or value.is_cuda else torch.float32) * (
+            n if reduce == "mean" else 1
+        )
         if earlier := self._epochs.get(key):
             total, n = _MERGES[reduce](earlier.total, total), earlier.n + n
         self._epochs[key] = _Epoch(total, n, reduce)

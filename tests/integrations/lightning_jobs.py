@@ -42,6 +42,7 @@ class Steps:
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=isinstance(self, OldNameModel))
         self.log("count", float(len(x)), reduce_fx="sum")
         self.log("of rank 0", 1.0 + self.global_rank, rank_zero_only=True)
+        self.log("total", 1.0 if index else 2.0**24, on_step=False, on_epoch=True, reduce_fx="sum")
         self.log("hidden", 1.0, logger=False)
         return loss
 

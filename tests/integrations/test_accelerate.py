@@ -45,9 +45,14 @@ def train(tracker, *, pause=0.0, steps=STEPS, save=None, resume=None):
     return accelerator, losses, bits(model)
 
 
+class Subclass(torch.optim.SGD):
+    def step(self):
+        super().step()  # runs the hooks a second time
+
+
 def without_a_loader(tracker):
     weight = nn.Parameter(torch.ones(1))
-    optimizers = torch.optim.SGD([weight]), torch.optim.SGD([weight])
+    optimizers = Subclass([weight]), torch.optim.SGD([weight])
     for step in range(3):
         for optimizer in optimizers:
             optimizer.step()
@@ -67,6 +72,8 @@ def job(rank, folder):
         tracker.finish()
     tracker = DistlogTracker(folder / "bare")
     without_a_loader(tracker)
+    with pytest.raises(TypeError, match="positional"):
+        tracker.log({"loss": 1}, 32)  # to `Run.log` that is `n`, and to other trackers the step
     tracker.finish()
     with pytest.raises(RuntimeError, match="has finished"):
         tracker.log({"late": 1})

@@ -57,6 +57,10 @@ def test_an_epochs_mean_is_weighted_with_and_without_sync_dist(done):
     assert points(folder / "old")["loss_epoch"] == [(20, *means(results, "old", 21))]
 
 
+def test_an_epochs_sum_goes_on_where_float32_stops_counting(done):
+    assert points(done[0] / "slow")["total"][0] == (9, 2 * (2**24 + 19))
+
+
 @pytest.mark.parametrize("key", ["val", "metric"])
 def test_validation_is_one_point_and_the_sanity_check_none(done, key):
     folder, results = done
