@@ -1,69 +1,27 @@
 """Every rank's background thread: packs what the training thread has finished, and sends it to rank 0."""
 
-import itertools
 import math
 import threading
 import time
 from collections import deque
-from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
-from distlog.collector.options import Options
 from distlog.collector.outputs import warn
+from distlog.destination import Destination
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling.clocks import Lap
 from distlog.profiling.observer import Observer
 from distlog.record import codec
 from distlog.record.entries import RankInfo, Step
 from distlog.record.messages import Failure, Query, Report
-from distlog.transport.store import StoreFinder
-from distlog.transport.threads import Deadline, start_thread
-from distlog.transport.tree import Tree
-from distlog.transport.uplink import Uplink
-from distlog.world import World, node_count
+from distlog.transport.threads import start_thread
 
 TICK_SECONDS = 0.5
 MAX_REPORT_BYTES = 32 << 20
 # Keeps a report far below the limit on a message, and a hot loop's backlog small.
 _MAX_STEPS, _MAX_VALUES, _MAX_LINES = 512, 10_000, 256
 _MAX_WARNINGS = 10_000
-# The n-th run that a rank opens belongs to the n-th of every other rank. Their `dir` may differ.
-_run_numbers = {"run": itertools.count(), "logger": itertools.count()}
 Item = TypeVar("Item")
-
-
-class Destination(Protocol):
-    """Rank 0, as each rank sees it: `Home` on rank 0 itself, and an `Uplink` elsewhere."""
-
-    @property
-    def dir(self) -> Path: ...
-
-    def post(self, message: bytes) -> bool: ...
-
-    def expect(self, query: int) -> None: ...
-
-    def fetch(self, deadline: Deadline) -> bytes:
-        """The answer to the query that is expected, or nothing."""
-
-    def flush(self, deadline: Deadline) -> bool: ...
-
-    def close(self, patience: float, *, failing: bool) -> bool: ...
-
-
-def open_destination(options: Options, world: World) -> Destination:
-    kind = "logger" if options.classic else "run"
-    stores = (
-        StoreFinder(options.automatic_name or f"{kind}-{next(_run_numbers[kind])}")
-        if world.size > 1
-        else None
-    )
-    tree = Tree(world.size, node_count())
-    if stores and world.rank != 0:
-        return Uplink(world.rank, tree, stores)
-
-    from distlog.collector.home import Home  # only rank 0 pays for importing the writers
-
-    return Home(options, tree, stores)
 
 
 class EndedStep(NamedTuple):

@@ -13,7 +13,8 @@ from typing import ClassVar
 
 from distlog.collector.options import Options
 from distlog.collector.outputs import warn
-from distlog.courier import Courier, EndedStep, open_destination
+from distlog.courier import Courier, EndedStep
+from distlog.destination import open_destination
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling import failure, system

@@ -7,27 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from distlog.collector.assembler import Assembler, Pending
+from distlog.collector.assembler import Assembler
 from distlog.collector.intake import Intake
 from distlog.collector.kinds import Kinds
 from distlog.collector.lines import LineMerger
 from distlog.collector.losses import Losses
-from distlog.collector.monitor import Monitor
 from distlog.collector.nonfinite import Nonfinite
 from distlog.collector.options import Options
 from distlog.collector.outputs import Outputs
-from distlog.collector.progress import ProgressMeter
+from distlog.collector.presenter import Presenter
 from distlog.collector.queries import Queries
 from distlog.collector.roster import Roster
-from distlog.collector.series import Series
-from distlog.collector.summary import Summary
-from distlog.collector.throughput import rates_of
 from distlog.collector.warnings import WarningMerger
 from distlog.collector.watchdog import Watchdog
 from distlog.record import codec
 from distlog.record.entries import Entry, Finding, Start, Step, merge_steps
 from distlog.record.text import name_ranks
-from distlog.record.timings import timings_of
 from distlog.transport.bundles import Bundle, Receipt, decode_bundle, decode_report
 from distlog.transport.threads import Deadline
 from distlog.transport.tree import Tree
@@ -50,7 +45,6 @@ class Collector:
         heartbeat: Callable[[Roster], None],
     ) -> None:
         self._heartbeat = heartbeat
-        self._peak_flops = options.peak_flops
         self._outputs = outputs
         self._changed = threading.Condition()
         self._roster = Roster(tree)
@@ -60,16 +54,14 @@ class Collector:
         self._queries = Queries(self._roster)
         self._lines = LineMerger()
         self._warnings = WarningMerger()
-        self._series = Series(start, self._kinds.keys)
-        self._progress = ProgressMeter(start)
-        self._monitor = Monitor(tree.size)
         self._nonfinite = Nonfinite()
-        self._summary = Summary()
         self._watchdog = Watchdog(self._roster, start, options.hang_after)
         self._losses = Losses(self._roster, start.start_step, options.hang_after)
         self._entries: list[Entry] = [start]
-        self._shown_below = start.start_step
-        self._started = self._active = self._urgent = False
+        self._presenter = Presenter(
+            start, self._roster, self._watchdog, self._kinds.keys, options.peak_flops, outputs.complain
+        )
+        self._active = self._urgent = False
 
     @property
     def training_began(self) -> bool:
@@ -143,7 +135,7 @@ class Collector:
                 text = f"{name_ranks(running)} had not closed when rank 0 did, and may have logged more"
                 self._outputs.complain(text, "still running")
             self._advance(final=True)
-            self._outputs.put(self._summary.lines())
+            self._outputs.put(self._presenter.summary.lines())
 
     def _complete_below(self) -> float:
         return self._roster.complete_below(self._assembler.released)
@@ -188,7 +180,7 @@ class Collector:
         report = decode_report(message)
         report.check(rank)
         self._roster.note(rank, report)
-        self._monitor.witness.note(rank, report)
+        self._presenter.monitor.witness.note(rank, report)
         self._add_steps(report.steps, len(message))
         for fault in report.nonfinite:
             self._nonfinite.add(rank, *fault)
@@ -197,8 +189,7 @@ class Collector:
         for place, text in report.warnings:
             self._warnings.add(rank, place, text)
         for sample in report.samples:
-            self._entries += [sample, *self._series.add_sample(sample)]
-            self._monitor.add_sample(sample)
+            self._entries += [sample, *self._presenter.add_sample(sample)]
         for text in report.troubles:
             self._outputs.complain(f"on rank {rank}, {text}", text)
         if report.query is not None:
@@ -221,17 +212,10 @@ class Collector:
             *self._lines.due(everything=final),
             *self._warnings.due(everything=final or self._urgent),
         ]
-        self._put_out(
-            self._assembler.release(math.inf if final else self._complete_below(), roster.ended_below)
-        )
-        self._entries += self._nonfinite.due(self._assembler.released)
-        if final:
-            self._entries += self._series.finish()
-        self._entries += self._progress.due(final=final)
-        try:
-            self._entries += self._monitor.slow_ranks(final=final)
-        except Exception as error:  # noqa: BLE001 - a verdict must cost neither the points nor `close`
-            self._outputs.complain(f"the diagnosis failed: {error!r}", "diagnosis")
+        released = self._assembler.release(math.inf if final else self._complete_below(), roster.ended_below)
+        self._entries += [step for pending in released for step in pending.unrecorded()]
+        self._entries += self._presenter.add([merge_steps(pending.parts) for pending in released])
+        self._entries += [*self._nonfinite.due(self._assembler.released), *self._presenter.due(final=final)]
         if not final:
             self._entries += [*self._losses.check(), *self._watchdog.check()]
             self._heartbeat(roster)
@@ -242,35 +226,5 @@ class Collector:
         self._put(entries)
 
     def _put(self, entries: Sequence[Entry]) -> None:
-        self._summary.note(entry for entry in entries if isinstance(entry, Finding))
+        self._presenter.summary.note(entry for entry in entries if isinstance(entry, Finding))
         self._outputs.put(entries)
-
-    def _put_out(self, released: list[Pending]) -> None:
-        steps = []
-        for pending in released:
-            self._entries += pending.unrecorded()
-            step = merge_steps(pending.parts)
-            if step.step >= self._shown_below:
-                self._shown_below = step.step + 1
-                steps.append(step)
-            else:
-                self._entries += self._series.add_late(step)
-                self._outputs.complain(
-                    f"step {step.step} came too late from {name_ranks(step.ranks)} for TensorBoard, whose "
-                    "points then cover fewer ranks; distlog.read merges them all",
-                    "late",
-                )
-        if steps:
-            self._show(steps)
-
-    def _show(self, steps: list[Step]) -> None:
-        timings = every_step = timings_of(steps, self._roster.info)
-        if timings.steps and not self._started:
-            # The first step also holds whatever the script did between `init` and its loop.
-            timings, self._started = timings[1:], True
-        rates = rates_of(steps, timings, self._peak_flops)
-        self._entries += self._series.add(steps, every_step, rates)
-        self._progress.add(steps, timings, rates)
-        if timings.steps:
-            for reader in (self._monitor, self._watchdog, self._summary):
-                reader.add(timings)
