@@ -75,7 +75,7 @@ def _copy_alike(tensors: list[torch.Tensor]) -> HostCopy | None:
     try:
         inputs.check_readable("", first)
         return HostCopy(_stack(tensors))
-    except (RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
+    except (AssertionError, RuntimeError, TypeError, ValueError):  # `_sort_out` copes, or names the key
         return None
 
 

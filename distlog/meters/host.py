@@ -21,7 +21,10 @@ class HostCopy:
             self._in_flight = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
             self._in_flight[1].record(torch.cuda.current_stream(tensor.device))
         else:
-            self.values = tensor.tolist()
+            try:
+                self.values = tensor.tolist()
+            except RuntimeError:  # torch 2.8, inside a transform such as `torch.func.grad`
+                self.values = [value.item() for value in tensor]
 
     def arrived(self) -> bool:
         """Until this has returned True, only the training thread may call it.
