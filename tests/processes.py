@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -119,6 +120,12 @@ def run_command(*command, timeout=90, check=True, **options):
         stdout, stderr = process.communicate(timeout=timeout)
     assert not check or process.returncode == 0, f"exit status {process.returncode}\n{stdout}\n{stderr}"
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def without_gloos_lines(output):
+    """torch 2.8 prints one for each member of each group, a link too. The ranks' pieces may interleave."""
+    piece = r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
+    return re.sub(rf"(?:(?:{piece})[\d\n]*)+", "", output)
 
 
 def python(*arguments, **options):

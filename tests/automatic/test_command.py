@@ -12,7 +12,7 @@ import pytest
 
 import distlog
 from distlog.automatic.settings import Settings
-from tests.processes import ROOT, python, run_command, started
+from tests.processes import ROOT, python, run_command, started, without_gloos_lines
 from tests.runs import eventually
 
 COMMAND = [sys.executable, "-m", "distlog", "run"]
@@ -44,11 +44,6 @@ def place(tmp_path):
 
 def runs(folder):
     return {path.name: distlog.read(path).timings.wall.shape for path in folder.iterdir()}
-
-
-def without_gloos_lines(output):
-    """torch 2.8 prints one for each member of each group, a link too, and the ranks' pieces interleave."""
-    return re.sub(r"\[Gloo\].*peer ranks is : [\d\n]+", "", output, flags=re.DOTALL)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distlog
-from tests.processes import ROOT, python, torchrun
+from tests.processes import ROOT, python, torchrun, without_gloos_lines
 from tests.runs import event_points, points
 
 
@@ -22,7 +22,7 @@ def test_the_classic_example_leaves_one_folder_with_text_events_and_checkpoint(t
     titles = ["Experiment: classic", "Environment Information", "Options", "Used Dataset", "Model and Losses"]
     assert re.findall("^# (.*)", meta, re.M) == titles
     assert f"{last_step // 3} iters with 0 workers" in meta
-    assert output == meta + log
+    assert without_gloos_lines(output) == meta + log
 
     losses = event_points(folder)["loss"]
     assert [step for step, _ in losses] == list(range(10, last_step + 1, 10))

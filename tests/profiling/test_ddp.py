@@ -96,8 +96,16 @@ def train(rank, case, profiler, delay):
     return laps[1:], [parameter.tolist() for parameter in inner.parameters()]
 
 
+def compiles_a_bare_sequential():
+    torch.compiler.reset()
+    graphs, model = [], DistributedDataParallel(nn.Sequential(nn.Linear(4, 4)))
+    model.module.register_forward_pre_hook(lambda *_: None)  # without a hook, torch 2.13 compiles none either
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(4))
+    return bool(graphs)
+
+
 def train_all(rank):
-    return {
+    return {"compiles a bare Sequential": compiles_a_bare_sequential()} | {
         case: (*train(rank, case, Profiler(), DELAY * rank), train(rank, case, None, 0)[1]) for case in CASES
     }
 
@@ -109,6 +117,8 @@ def trained():
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_slow_rank_works_while_its_peer_waits(trained, case):
+    if "sequential" in case and not trained[0]["compiles a bare Sequential"]:
+        pytest.skip("this torch compiles no graph for a bare Sequential under DDP")
     phase = case.split()[0].replace("graph", "forward")
     waiting, slow = (results[case][0] for results in trained)
     assert min(lap[phase] for lap in slow) >= DELAY
