@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 def frames_of(thread: threading.Thread) -> list[FrameType]:
     """Innermost first. Let go of them before anything that blocks: they keep the tensors of their calls."""
     innermost = _without_collection(sys._current_frames).get(thread.ident or 0)
+    if innermost is None:  # the thread has ended
+        return []
     outwards: Iterator[Any] = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=innermost)
     return _without_collection(functools.partial(list, itertools.takewhile(bool, outwards)))
 

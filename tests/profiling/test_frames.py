@@ -1,3 +1,6 @@
+import threading
+
+from distlog.profiling.frames import frames_of
 from tests.processes import python
 
 # Every allocation starts a collection, and every collection lets the other thread return from its calls.
@@ -35,3 +38,7 @@ print(train.__code__ in seen, gc.isenabled())
 def test_a_collection_cannot_pull_the_stack_from_under_a_look_at_it():
     result = python("-c", RESTLESS)
     assert (result.stdout, result.stderr) == ("True True\n", "")
+
+
+def test_a_thread_that_is_not_running_has_no_frames():
+    assert frames_of(threading.Thread()) == []
