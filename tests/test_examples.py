@@ -18,7 +18,8 @@ def on_two_ranks(*arguments):
 
 
 @pytest.mark.parametrize(("launch", "ranks"), [(python, (0,)), (on_two_ranks, (0, 1))])
-def test_the_example_learns(tmp_path, launch, ranks):
+def test_the_example_learns(tmp_path, monkeypatch, launch, ranks):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on busy cores, threads spin while they wait for each other
     output = launch(EXAMPLE, "--epochs=1", "--dir", tmp_path / "my run").stdout
     run = distlog.read(tmp_path / "my run")
     [validation] = run.scalar("val/loss")
