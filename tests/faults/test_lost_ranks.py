@@ -72,7 +72,7 @@ def die_before_the_workers(rank, folder):
             os.kill(int((folder / "worker").read_text()), signal.SIGKILL)
 
 
-@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="needs Linux")
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python has no os.pidfd_open")
 def test_a_killed_rank_is_named_while_its_loaders_worker_holds_its_socket(tmp_path):
     run_ranks(2, die_before_the_workers, tmp_path)
 
