@@ -4,7 +4,9 @@ import math
 import threading
 import time
 from collections import deque
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct, structs
 
 from distlog.collector.outputs import warn
 from distlog.destination import Destination
@@ -24,7 +26,7 @@ _MAX_WARNINGS = 10_000
 Item = TypeVar("Item")
 
 
-class EndedStep(NamedTuple):
+class EndedStep(Struct):
     step: int
     wall_time: float
     meters: StepMeters
@@ -136,7 +138,7 @@ class Courier:
         nonfinite: list[tuple[int, str, str]] = []
         values = 0
         while self._steps and len(steps) < _MAX_STEPS and values < _MAX_VALUES:
-            step, wall_time, meters, lap, gc_seconds = self._steps.popleft()
+            step, wall_time, meters, lap, gc_seconds = structs.astuple(self._steps.popleft())
             meters.add_up()
             times = {phase: [max(1, round(seconds * 1e6))] for phase, seconds in lap.seconds.items()}
             tokens = meters.totals.get("tokens")

@@ -18,6 +18,7 @@ from distlog.destination import open_destination
 from distlog.meters.calls import HistogramCall, LogCall
 from distlog.meters.step_meters import StepMeters
 from distlog.profiling import failure, system
+from distlog.profiling.caller import caller
 from distlog.profiling.clocks import Lap
 from distlog.profiling.observer import Observer
 from distlog.profiling.profiler import Profiler
@@ -73,7 +74,7 @@ class Recorder:
             now = time.time()
             self._end(lap, now)
             self._calls += 1
-            self._observer.pulse.thread = threading.current_thread()
+            self._observer.pulse.thread = caller.python_thread
             if now >= self._next_look:
                 self._next_look = now + _LOOK_SECONDS
                 self.look_at_device()

@@ -84,6 +84,7 @@ def straggler(folder):
         for phase in PHASES
     ],
 )
+@pytest.mark.alone
 def test_the_rank_the_phase_and_the_line_are_named(tmp_path, ranks, phase):
     slow_rank = PHASES.index(phase) % ranks
     run_ranks(ranks, train, tmp_path, slow_rank, phase)
@@ -95,6 +96,7 @@ def test_the_rank_the_phase_and_the_line_are_named(tmp_path, ranks, phase):
     assert [line for line in log_lines(tmp_path)[-3:] if line.startswith(verdict) and STALL_LINE in line]
 
 
+@pytest.mark.alone
 def test_garbage_collection_is_named_and_not_the_line_that_it_strikes(tmp_path):
     run_ranks(2, train, tmp_path, 1, "other", collect)
 
@@ -117,11 +119,13 @@ def train_beside_a_hog(rank, folder):
 @pytest.mark.skipif(
     not os.path.exists("/proc/self/schedstat") or psutil.cpu_count() < 2, reason="needs Linux"
 )
+@pytest.mark.alone
 def test_a_rank_that_shares_its_core_is_said_to_be_starved(tmp_path):
     run_ranks(2, train_beside_a_hog, tmp_path)
     assert "It is starved of CPU" in straggler(tmp_path).message
 
 
+@pytest.mark.alone
 def test_a_healthy_run_ends_with_where_the_time_went(tmp_path):
     run_ranks(2, train, tmp_path, None, None)
 

@@ -63,6 +63,7 @@ def no_pause(rank, step):
 
 
 @pytest.mark.parametrize("batch_norm", [False, True])
+@pytest.mark.alone
 def test_a_rank_that_waits_for_data_is_named(tmp_path, batch_norm):
     (finding,) = run_job(tmp_path, 2, slow_loader, batch_norm=batch_norm).findings
     assert (finding.kind, finding.ranks, finding.phase, finding.step) == ("straggler", (1,), "data", ONSET)
@@ -70,6 +71,7 @@ def test_a_rank_that_waits_for_data_is_named(tmp_path, batch_norm):
     assert finding.cost > 0.3
 
 
+@pytest.mark.alone
 def test_a_rank_that_is_slow_inside_backward_is_named(tmp_path):
     (finding,) = run_job(tmp_path, 4, slow_backward).findings
     assert (finding.kind, finding.ranks, finding.phase, finding.step) == (
@@ -81,12 +83,14 @@ def test_a_rank_that_is_slow_inside_backward_is_named(tmp_path):
     assert finding.evidence["seconds"] >= 0.2
 
 
+@pytest.mark.alone
 def test_a_pause_that_moves_blames_no_rank(tmp_path):
     (finding,) = run_job(tmp_path, 4, moving_pause, steps=36).findings
     assert (finding.kind, finding.ranks, finding.phase) == ("rotating", (), "other")
     assert finding.evidence["seconds"] == pytest.approx(0.1, rel=0.4)
 
 
+@pytest.mark.alone
 def test_a_healthy_job_is_silent(tmp_path):
     assert run_job(tmp_path, 2, no_pause, steps=80, batch_norm=True).findings == []
 

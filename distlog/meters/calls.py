@@ -14,7 +14,6 @@ from distlog.meters.keys import REDUCTIONS
 from distlog.record.values import Number, Reduce
 
 _Copies = list[tuple[list[str], HostCopy]]
-_FLOATS, _TENSORS = {float}, {torch.Tensor}
 _dtype = attrgetter("dtype")
 
 
@@ -59,11 +58,12 @@ def capture(values: Mapping[str, Any], n: Any, reduce: Reduce) -> LogCall:
             n = HostCopy(_stack([n]))
 
     # Checking values that are all alike together costs a fraction of checking each.
-    types = set(map(type, values.values()))
-    if types == _FLOATS:
-        return LogCall(reduce, values.copy(), [], n)
-    if types == _TENSORS and (copy := _copy_alike(list(values.values()))):
-        return LogCall(reduce, {}, [(list(values), copy)], n)
+    items = [*values.values()]
+    if items and countOf(map(type, items), kind := type(items[0])) == len(items):
+        if kind is float:
+            return LogCall(reduce, values.copy(), [], n)
+        if kind is torch.Tensor and (copy := _copy_alike(items)):
+            return LogCall(reduce, {}, [([*values], copy)], n)
     return LogCall(reduce, *_sort_out(values), n)
 
 

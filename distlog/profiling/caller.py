@@ -12,6 +12,7 @@ class _Caller(threading.local):
     def identify(self) -> None:
         self.pid = os.getpid()
         self.thread = object()  # unlike a thread's id, it is not shared with a forked child
+        self.python_thread = threading.current_thread()
 
 
 caller = _Caller()

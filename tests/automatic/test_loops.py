@@ -302,6 +302,7 @@ def job(rank, phase):
 
 @slow
 @pytest.mark.parametrize("phase", ["data", "backward"])
+@pytest.mark.alone
 def test_the_slow_rank_is_named_and_the_waiting_one_is_not(tmp_path, phase):
     profiled(tmp_path, job, phase, ranks=2)
     blamed = {(f.kind, f.ranks, f.phase) for f in distlog.read(tmp_path).findings if f.ranks}

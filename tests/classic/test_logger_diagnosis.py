@@ -52,6 +52,7 @@ def blamed(base, ranks, culprit, phase, *, batch_norm=False, every=1):
 
 
 @pytest.mark.parametrize(("phase", "batch_norm"), [("data", True), ("forward", False)])
+@pytest.mark.alone
 def test_slow_data_and_a_slow_forward_are_named(tmp_path, phase, batch_norm):
     assert blamed(tmp_path, 2, 1, phase, batch_norm=batch_norm) == [("straggler", [1], phase)]
 
@@ -72,6 +73,7 @@ def test_every_tenth_step_is_enough(tmp_path, phase):
 @pytest.mark.parametrize("batch_norm", [False, True])
 @pytest.mark.parametrize("phase", ["data", "forward", "backward", "untimed"])
 @pytest.mark.parametrize("culprit", [0, 3])
+@pytest.mark.alone
 def test_among_four_ranks(tmp_path, culprit, phase, batch_norm):
     expected = [("straggler", [culprit], phase)] if phase in ("data", "forward") else []
     assert blamed(tmp_path, 4, culprit, phase, batch_norm=batch_norm) == expected

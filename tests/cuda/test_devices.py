@@ -269,6 +269,7 @@ def train_under_ddp(rank, kind, folder, slow_rank):
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.alone
 def test_ranks_merge_their_values_and_the_slow_one_is_named(machine, tmp_path, size):
     if size > machine.count():
         pytest.skip(f"needs {size} devices")

@@ -101,6 +101,7 @@ def on_four_nodes(rank, folder):
 
 @slow
 @pytest.mark.timeout(300)
+@pytest.mark.alone
 def test_32_ranks_on_four_nodes(tmp_path):
     results = run_ranks(32, on_four_nodes, tmp_path, env=lambda _: {"GROUP_WORLD_SIZE": "4"}, timeout=240)
     check_everything(tmp_path, results, {8: 7, 16: 7, 24: 7})

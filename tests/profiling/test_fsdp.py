@@ -116,6 +116,7 @@ def train_all(rank, cases):
 
 
 @pytest.mark.parametrize("cases", [EVERYDAY, pytest.param(RARER, marks=pytest.mark.slow)])
+@pytest.mark.alone
 def test_the_slow_rank_works_while_its_peer_waits_and_no_weight_or_graph_changes(cases):
     trained = run_ranks(2, train_all, cases, timeout=280)
     for case in cases:
@@ -135,6 +136,7 @@ def logged(rank, folder, phase):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.alone
 def test_the_slow_rank_is_named_with_its_phase_and_its_peer_never(tmp_path, phase):
     run_ranks(2, logged, tmp_path, phase, timeout=200)
     run = distlog.read(tmp_path)
