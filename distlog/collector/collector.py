@@ -180,6 +180,7 @@ class Collector:
         report = decode_report(message)
         report.check(rank)
         self._roster.note(rank, report)
+        self._entries += self._losses.heard(rank)
         self._presenter.monitor.witness.note(rank, report)
         self._add_steps(report.steps, len(message))
         for fault in report.nonfinite:

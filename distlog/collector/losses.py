@@ -74,22 +74,9 @@ class Losses:
             yield from (entry for finding in excused for entry in self._lost(finding))
         for rank, member in roster.members.items():
             silent = now - member.heard
-            if silent < _LEAST_SILENT_SECONDS:
-                if rank in self._silent:
-                    self._silent.remove(rank)
-                    back = Finding(
-                        "recovered",
-                        (),
-                        None,
-                        member.status.step,
-                        0.0,
-                        f"rank {rank} is back.",
-                        {"rank": rank},
-                    )
-                    yield from self.crowd.add(rank, "came back", back)
-            elif not (member.fate or rank in self._silent) and roster.silence(rank, now) > self._limit(
-                member
-            ):
+            if silent < _LEAST_SILENT_SECONDS or member.fate or rank in self._silent:
+                continue
+            if roster.silence(rank, now) > self._limit(member):
                 self._silent.add(rank)
                 roster.blame((rank,))
                 text = (
@@ -97,6 +84,13 @@ class Losses:
                     "frozen, cut off from the network, or in a call that holds the GIL."
                 )
                 yield from self._lost(self._finding(rank, text, {"cause": "silent"}, member.status.phase))
+
+    def heard(self, rank: int) -> Iterator[Entry]:
+        if rank in self._silent:
+            self._silent.remove(rank)
+            step = self._roster.members[rank].status.step
+            back = Finding("recovered", (), None, step, 0.0, f"rank {rank} is back.", {"rank": rank})
+            yield from self.crowd.add(rank, "came back", back)
 
     def _lost(self, finding: Finding) -> Iterator[Entry]:
         return self.crowd.add(finding.ranks[0], _WHAT[finding.evidence["cause"]], finding)

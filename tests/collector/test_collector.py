@@ -98,6 +98,18 @@ def test_phase_curves_are_over_the_ranks_that_were_there_and_name_the_slowest(ev
     assert job.curve("time_ms/slowest_rank") == [(step, 2) for step in steps]
 
 
+def test_a_rank_that_comes_back_just_before_the_end_is_said_to_be_back():
+    job = Job(2)
+    job.serve(bundle(1, 0, [0]))
+    job.collector._roster.members[1].heard -= 16
+    job.collector.post(report(0, [0], closing=True))
+    job.serve(bundle(1, 1, closing=True))
+    job.collector.finish()
+
+    findings = [entry for entry in job.entries if isinstance(entry, Finding)]
+    assert [found.kind for found in findings] == ["lost_rank", "recovered"]
+
+
 def test_a_nan_is_traced_to_its_rank_though_a_leader_has_added_it_up():
     job = Job(4)
     faults = {1: [], 2: [(0, "x", "nan")], 3: [(1, "x", "inf")]}
