@@ -218,9 +218,9 @@ class Collector:
         self._entries += self._presenter.add([merge_steps(pending.parts) for pending in released])
         self._entries += [*self._nonfinite.due(self._assembler.released), *self._presenter.due(final=final)]
         if not final:
-            self._entries += [*self._losses.check(), *self._watchdog.check()]
+            self._entries += self._losses.check()
             self._heartbeat(roster)
-        self._entries += self._losses.crowd.due()
+        self._entries += [*self._watchdog.check(final=final), *self._losses.crowd.due()]
         self._active = roster.now() - roster.last_progress < max(_ACTIVE_SECONDS, self._time_for_a_step())
         self._urgent = False
         entries, self._entries = self._entries, []

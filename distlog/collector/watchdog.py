@@ -47,12 +47,12 @@ class Watchdog:
             self._latest.append(seconds)
             self._steps_done = step + 1
 
-    def check(self) -> Iterator[Finding]:
+    def check(self, *, final: bool = False) -> Iterator[Finding]:
         roster = self._roster
         now = roster.now()
         if self._hang is not None:
             yield from self._recovery(self._hang, now)
-        elif (still := now - roster.last_progress) >= _STACK_SECONDS and still >= self._limit():
+        elif not final and (still := now - roster.last_progress) >= _STACK_SECONDS and still >= self._limit():
             yield from self._explain(still, now)
 
     def _explain(self, still: float, now: float) -> Iterator[Finding]:

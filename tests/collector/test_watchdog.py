@@ -101,6 +101,17 @@ def test_a_hang_is_said_once_and_only_a_step_ends_it(monkeypatch):
     assert recovered.message.endswith(" at step 2, held up by rank 0.")
 
 
+def test_the_end_of_the_run_can_end_a_hang_and_cannot_begin_one(monkeypatch):
+    job = Job(monkeypatch, hang_after=10)
+    assert job.seconds_until("hang", most=10) is None
+    job.now += TICK
+    assert list(job.watchdog.check(final=True)) == []
+
+    assert job.seconds_until("hang") == TICK
+    job.roster.note(0, Report(1, Status(1, "other", 1), closing=True))
+    assert [found.kind for found in job.watchdog.check(final=True)] == ["recovered"]
+
+
 def test_the_time_for_which_rank_0_was_stopped_counts_against_nobody(monkeypatch):
     job = Job(monkeypatch)
     job.train(1, 1)
