@@ -23,10 +23,12 @@ Result = TypeVar("Result")
 
 def frames_of(thread: threading.Thread) -> list[FrameType]:
     """Innermost first. Let go of them before anything that blocks: they keep the tensors of their calls."""
-    innermost = _without_collection(sys._current_frames).get(thread.ident or 0)
-    if innermost is None:  # the thread has ended
-        return []
-    outwards: Iterator[Any] = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=innermost)
+    # A variable for the innermost would make a cycle when a thread looks at itself.
+    outwards: Iterator[Any] = itertools.accumulate(
+        itertools.repeat("f_back"),
+        getattr,
+        initial=_without_collection(sys._current_frames).get(thread.ident or 0, False),
+    )
     return _without_collection(functools.partial(list, itertools.takewhile(bool, outwards)))
 
 
@@ -38,8 +40,8 @@ def _without_collection(call: Callable[[], Result]) -> Result:
     """
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
         return call()
-    _, result, _ = map(operator.methodcaller("__call__"), (gc.disable, call, gc.enable))
-    return cast(Result, result)
+    # In no variable: it can hold this very frame, and the cycle would keep every thread's locals alive.
+    return cast(Result, [*map(operator.methodcaller("__call__"), (gc.disable, call, gc.enable))][1])
 
 
 def is_standard(file: str) -> bool:

@@ -1,4 +1,8 @@
+import gc
 import threading
+import weakref
+
+import torch
 
 from distlog.profiling.frames import frames_of
 from tests.processes import python
@@ -42,3 +46,16 @@ def test_a_collection_cannot_pull_the_stack_from_under_a_look_at_it():
 
 def test_a_thread_that_is_not_running_has_no_frames():
     assert frames_of(threading.Thread()) == []
+
+
+def test_a_look_keeps_no_threads_tensors_alive_until_the_next_collection():
+    def hold_a_tensor():
+        tensor = torch.ones(1)
+        look = threading.Thread(target=lambda: frames_of(threading.main_thread()))
+        look.start()
+        look.join()
+        frames_of(threading.current_thread())  # as when the training thread flushes
+        return weakref.ref(tensor)
+
+    gc.collect()  # so that none is due
+    assert hold_a_tensor()() is None
