@@ -44,7 +44,8 @@ class Ack(Struct, frozen=True, omit_defaults=True):
     active: bool = False  # at least one rank of the job is still making progress
     rank_0_gone: bool = False  # set by a leader: the envelope was not delivered, and never will be
     media: dict[int, Demand] = {}  # by rank; a rank that is left out can drop all that it has described
-    relaxed: bool = False  # the ranks may report half as often
+    relaxed: bool = False  # the ranks may report half as often, and sample sparsely
+    suspects: tuple[int, ...] = ()  # the few ranks of the whole job that sample densely even when `relaxed`
 
     def for_envelope(self, envelope: Envelope) -> "Ack":
         """Return a copy with only the all_reduce results and the demands for the ranks in `envelope`."""
