@@ -1,5 +1,6 @@
 """Adds likely causes to a finding, from the stack samples and system metrics of the running job."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
@@ -21,6 +22,8 @@ _StackSamples = Mapping[int, Sequence[StackSample]]  # by rank
 _Causes = Iterator[LiveEvidence]  # each has one sentence in `why`, and the figures for that sentence
 
 _MIN_LINE_SECONDS = 0.15  # a few stack samples
+_SAMPLE_SECONDS = 0.04  # the mean interval of dense samples
+_LINE_DEVIATIONS = 1.5  # a line's extra time must exceed this many standard deviations of its estimate
 _SPARSE_WEIGHT = 0.2  # makes a sparse sample count like a dense one, although it stands for a longer time
 _MIN_SHARE = 0.5  # a line of code or the garbage collector is blamed only for this share of the lost time
 _MIN_PAUSE_SHARE = 0.2  # a pause has few lines, and each is worth knowing
@@ -185,7 +188,18 @@ def _slow_line(finding: Finding, timings: Timings, samples: _StackSamples, peers
     by_line = {line: seconds - usual[line] for line, seconds in lines.items() if line}
     if not by_line or not usual_steps:
         return
-    line = max(by_line, key=by_line.__getitem__)
+    wall = float(np.nanmean(timings.wall[slow]))
+
+    def least_extra(line: str) -> float:
+        """A line that is long on every rank differs more by chance than a short line's whole time."""
+        pooled = (lines[line] * sampled_steps + usual[line] * usual_steps) / (sampled_steps + usual_steps)
+        variance = (
+            _SAMPLE_SECONDS * pooled * max(1 - pooled / wall, 0) * (1 / sampled_steps + 1 / usual_steps)
+        )
+        return by_line[line] - _LINE_DEVIATIONS * math.sqrt(variance)
+
+    if least_extra(line := max(by_line, key=least_extra)) <= 0:
+        return
     total = extra[slow].mean()  # from the exact phase times, because stack samples are too noisy
     if by_line[line] >= _MIN_SHARE * total > 0 and by_line[line] * sampled_steps >= _MIN_LINE_SECONDS:
         share = min(float(by_line[line] / total), 1.0)

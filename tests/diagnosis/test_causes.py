@@ -49,6 +49,23 @@ def test_a_sparse_sample_from_the_start_of_a_fault_does_not_outweigh_several_den
     assert why == "100% of the extra time is at rescale."
 
 
+def test_a_long_line_that_differs_by_chance_does_not_outrank_one_that_only_the_slow_rank_has():
+    seconds = np.tile([[0.018, 0.003], [0.021, 0]], (100, 1, 1))
+    timings = Timings(tuple(range(100)), (0, 1), ("forward", "wait"), seconds)
+    finding = Finding("straggler", (1,), "forward", 0, 0.14, "Slow.", {"seconds": 0.021})
+
+    def named_line(**counts):
+        by_rank = {0: {"heavy": 20, "rest": 30}, 1: counts}
+        samples = {
+            rank: [StackSample(0, "forward", line, 0.04 * count) for line, count in own.items()]
+            for rank, own in by_rank.items()
+        }
+        return add_causes(finding, timings, samples, {}).evidence.get("line")
+
+    assert named_line(heavy=27, rest=17, fault=6) == "fault"
+    assert named_line(heavy=26, rest=24) is None
+
+
 def test_no_line_is_named_from_only_two_samples():
     assert causes(stack_samples={0: stack_samples(a=0.05, waiting=0.1), 1: stack_samples(b=0.05)[:2]}) == ""
 
