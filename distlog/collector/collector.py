@@ -105,6 +105,11 @@ class Collector:
         return not self._relax_deadline.left
 
     @property
+    def suspects(self) -> tuple[int, ...]:
+        """The ranks that should sample densely even when relaxed. It takes no lock."""
+        return self._diagnosis.suspects
+
+    @property
     def unrecorded_seconds(self) -> float:
         """The age of the oldest step that has not been recorded. It takes no lock."""
         return time.time() - self._unrecorded.oldest_wall_time
@@ -136,7 +141,8 @@ class Collector:
                 delay = _LEADER_ACK_DELAY_SECONDS if self._ranks.tree.children(rank) else _ACK_DELAY_SECONDS
                 self._changed.wait_for(lambda: self._requests.ready_results(waiting), delay)
             results = self._requests.ready_results(waiting)
-            ack = Ack(must_resend, results, self._job_is_active, media=demands, relaxed=self.is_relaxed)
+            active, relaxed = self._job_is_active, self.is_relaxed
+            ack = Ack(must_resend, results, active, media=demands, relaxed=relaxed, suspects=self.suspects)
         return ack
 
     def disconnected(self, rank: int) -> None:
@@ -371,7 +377,7 @@ class Collector:
         entries += self._publisher.progress.check(final=final)
 
         try:
-            entries += self._diagnosis.check(final=final)
+            entries += self._diagnosis.check(final=final, is_sparse=self.is_relaxed)
         except Exception as error:  # noqa: BLE001 - a bug in the diagnosis must not lose points or break `close`
             self._sinks.warn_once(f"the diagnosis failed, but logging continues: {error!r}", "diagnosis")
         entries += self._failures.check(final=final)

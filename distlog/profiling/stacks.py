@@ -6,6 +6,7 @@ import itertools
 import linecache
 import operator
 import os
+import random
 import re
 import sys
 import sysconfig
@@ -20,17 +21,13 @@ from typing import Any, TypeVar, cast
 import torch
 
 from distlog.profiling.other_threads import PROGRESS_BYTES, SaveProbe, ThreadClocks, io_counters
-from distlog.profiling.pace import Pace
 from distlog.schema.messages import StackSample, StallInfo
 from distlog.schema.timings import PAUSE_PHASES
 from distlog.utils import torch_internals
 from distlog.utils.threads import WAITING_CODE, start_thread
 
-# The intervals are uneven so that samples do not always hit the same point of a step. They are not drawn at
-# random, because that would disturb the user's random state.
-_SAMPLE_INTERVALS = (0.031, 0.047, 0.023, 0.059, 0.041, 0.019, 0.053)
-# While the rank keeps its pace. Each is shorter than the shortest rare pause that the diagnosis reports.
-SPARSE_INTERVALS = (0.191, 0.227, 0.163, 0.239, 0.211, 0.149, 0.233)
+# The ranges of the intervals. A sparse one is shorter than any rare pause that the diagnosis reports.
+_DENSE_SECONDS, _SPARSE_SECONDS = (0.02, 0.06), (0.16, 0.24)
 # A sample is this late if the sampler has waited for the GIL, which its holder keeps for at least 5 ms.
 _GIL_WAIT_SECONDS = 0.003
 _STALL_SECONDS = 0.9
@@ -61,15 +58,18 @@ class StackSampler:
     """A sampling profiler that finds the lines of the user's code on which the training thread spends time.
 
     Each stack sample is weighted by the time since the previous sample, because a call that holds the GIL
-    delays the sampling. Samples are sparse while `pace` is steady.
+    delays the sampling. It takes a fifth as many while `is_sparse()`.
     """
 
     def __init__(
-        self, thread: Callable[[], threading.Thread], step_and_phase: Callable[[], tuple[int, str]]
+        self,
+        thread: Callable[[], threading.Thread],
+        step_and_phase: Callable[[], tuple[int, str]],
+        is_sparse: Callable[[], bool] = lambda: False,
     ) -> None:
         self._training_thread = thread
         self._step_and_phase = step_and_phase
-        self.pace = Pace(step_and_phase()[0], time.monotonic())
+        self._is_sparse = is_sparse
         self._samples: deque[tuple[int, str, str, bool, str, bool, float]] = deque(maxlen=1000)
         self._running = threading.Lock()  # waiting on an Event instead takes twice the CPU
         self._running.acquire()
@@ -90,13 +90,13 @@ class StackSampler:
 
     def _run(self) -> None:
         now, clocks = time.monotonic(), ThreadClocks()
-        for intervals in itertools.cycle(zip(_SAMPLE_INTERVALS, SPARSE_INTERVALS, strict=True)):
-            is_sparse = self.pace.is_steady
-            if self._running.acquire(timeout=(interval := intervals[is_sparse])):
+        generator = random.Random()  # the module's own generator is the user's
+        while True:
+            is_sparse = self._is_sparse()
+            if self._running.acquire(timeout=(interval := draw_interval(generator, is_sparse=is_sparse))):
                 return
             previous, now = now, time.monotonic()
             (step, phase), seconds = self._step_and_phase(), now - previous
-            self.pace.update(step, now)
             own_frame = self._user_frame(phase in PAUSE_PHASES)
             busy = clocks.busiest_other(self._training_thread(), seconds)
             if busy and seconds > interval + _GIL_WAIT_SECONDS and (stack := _stack_of(busy)):
@@ -114,6 +114,11 @@ class StackSampler:
                     return found
                 innermost = innermost or found
         return innermost
+
+
+def draw_interval(generator: random.Random, *, is_sparse: bool) -> float:
+    """A fixed cycle of intervals would keep hitting the same points of a step whose time divides it."""
+    return generator.uniform(*(_SPARSE_SECONDS if is_sparse else _DENSE_SECONDS))
 
 
 def _stack_of(thread: threading.Thread) -> list[Frame]:

@@ -95,7 +95,7 @@ class StackSample(Struct, frozen=True, array_like=True, gc=False):
     is_sync: bool = False  # whether the line has a call that waits for the GPU, such as `.item()`
     # If set, the name of another thread that was at this line, and kept the GIL from the training thread.
     thread: str = ""
-    is_sparse: bool = False  # taken at a fifth of the full rate, as while the rank keeps its pace
+    is_sparse: bool = False  # taken at a fifth of the full rate, as while the rank is no suspect
 
 
 class ExceptionInfo(Struct, frozen=True):
@@ -131,7 +131,6 @@ class RankReport(Struct, omit_defaults=True):
     # An encoded `list[StackSample]` and `dict[str, float]`. Rank 0 decodes them only to explain a finding.
     stack_samples: bytes = b""
     system_metrics: bytes = b""
-    has_slowed: bool = False  # the stack samples have just changed from sparse to dense
     closing: bool = False
     failure: ExceptionInfo | None = None
 

@@ -56,7 +56,7 @@ class Outbox:
 
     def __init__(self, rank: int) -> None:
         self.queue = WorkQueue(_QueuedReport.size)  # this rank's own reports
-        self.job_is_active = self.job_is_relaxed = False
+        self.job_is_active = self.job_is_relaxed = self.is_suspect = False
         self.media = MediaSender()
         self._rank = rank
         self._changed = self.queue.changed
@@ -155,6 +155,7 @@ class Outbox:
                 self.queue.end()
             elif batch is self._batch:  # otherwise it was already acknowledged on the other link
                 self._batch, self.job_is_active, self.job_is_relaxed = None, ack.active, ack.relaxed
+                self.is_suspect = self._rank in ack.suspects
                 self._acks |= {rank: ack.for_envelope(envelope) for rank, envelope in batch.envelopes.items()}
                 self._acknowledge_own(batch.envelopes[self._rank], self._acks.pop(self._rank))
                 self._changed.notify_all()

@@ -81,6 +81,10 @@ class RemoteChannel:
     def may_skip_tick(self) -> bool:
         return self._outbox.job_is_relaxed
 
+    @property
+    def may_sample_sparsely(self) -> bool:
+        return self._outbox.job_is_relaxed and not self._outbox.is_suspect
+
     def post(self, report: RankReport) -> bool:
         return self._outbox.put(report)
 

@@ -113,6 +113,7 @@ class Reporter:
         self._media = media
         self._channel = channel
         self._sampler = sampler
+        sampler.may_be_sparse = lambda: getattr(channel, "may_sample_sparsely", False)
         self._next_step = steps.open.step
         self._lines: deque[tuple[int, str]] = deque()
         self._added_line_bytes = self._taken_line_bytes = 0  # different threads update them
@@ -281,8 +282,7 @@ class Reporter:
             if report.closing:
                 self._sampler.close()
             if on_tick or report.closing:
-                report.stack_samples = _encode_if_any(stacks := self._sampler.stacks.take())
-                report.has_slowed = bool(stacks) and stacks[0].is_sparse and not stacks[-1].is_sparse
+                report.stack_samples = _encode_if_any(self._sampler.stacks.take())
                 report.system_metrics = _encode_if_any(self._sampler.system_metrics())
                 report.samples = self._sampler.samples(self.info.rank, self._next_step, final=report.closing)
         finally:
