@@ -14,7 +14,6 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from distlog.classic.profiler import Profiler
-from distlog.collector.deduplication import RecentSet
 from distlog.meters import histogram, media, step_meters
 from distlog.meters.inputs import Keys
 from distlog.meters.mistaken_weights import WeightCheck
@@ -44,13 +43,14 @@ from distlog.utils.validation import seconds
 from distlog.utils.worker_folder import WorkerFolder
 from distlog.worker.gather import gather_rows
 from distlog.worker.gradients import GradientWatcher, check_interval
+from distlog.worker.log_forwarding import MAX_LINE_LENGTH, ForwardingHandler
+from distlog.worker.null_recorder import NullRecorder
 from distlog.worker.open_run import OpenRun
 from distlog.worker.options import Options
-from distlog.worker.recorder import NullRecorder, Recorder
+from distlog.worker.recorder import Recorder
 from distlog.worker.run_info import flatten_config
 from distlog.worker.startup import watch as startup
 
-MAX_LINE_LENGTH = 10_000
 _open_hooks: list[Callable[[Options, Profiler], None]] = []
 
 
@@ -416,49 +416,10 @@ def register_open_hook(hook: Callable[[Options, Profiler], None]) -> None:
     _open_hooks.append(hook)
 
 
-class LogHandler(logging.Handler):
+class LogHandler(ForwardingHandler):
     """Writes each distinct message once to rank 0's log and console, with the ranks that logged it."""
 
     def __init__(self, run: Run, level: int | str = logging.WARNING) -> None:
         if not isinstance(run, Run):
             raise TypeError(f"LogHandler takes the Run that distlog.init returns, not {type(run).__name__}")
-        super().__init__(level)
-        self.setFormatter(logging.Formatter("%(levelname)s %(filename)s:%(lineno)d: %(message)s"))
-        self._run = run
-        self._sent = RecentSet()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            sent = self._send(record)
-            # Errors also go to standard error, because the process may exit before they reach rank 0.
-            needs_stderr = not sent or record.levelno >= logging.ERROR
-            if needs_stderr and logging.lastResort and self._replaces_last_resort():
-                logging.lastResort.handle(record)
-        except Exception:  # noqa: BLE001 - as in every handler, a bad format must not end the program
-            self.handleError(record)
-
-    def _send(self, record: logging.LogRecord) -> bool:
-        # distlog's own warnings report failures of the path to rank 0, so they cannot use that path.
-        if record.name == "distlog" or (recorder := self._run._running_recorder()) is None:
-            return False
-        location, text = f"{record.filename}:{record.lineno}", self.format(record).rstrip()
-        if (location, text) in self._sent:
-            return True
-        self._sent.add((location, text))
-        return recorder.reporter.add_log_message(one_line(location), _shortened(text))
-
-    def _replaces_last_resort(self) -> bool:
-        """Whether this handler must write to standard error in place of `logging.lastResort`.
-
-        It must if the root logger has only LogHandlers. If there are several, only the last returns True, so
-        that a message is written once.
-        """
-        handlers = logging.root.handlers or [self]
-        return handlers[-1] is self and all(isinstance(handler, LogHandler) for handler in handlers)
-
-
-def _shortened(text: str) -> str:
-    """Cut a long message in the middle, because the end of a traceback matters most."""
-    if len(text) > MAX_LINE_LENGTH:
-        text = f"{text[: MAX_LINE_LENGTH // 2]} [cut] {text[-MAX_LINE_LENGTH // 2 :]}"
-    return "\n".join(one_line(line.rstrip("\r")) for line in text.split("\n"))
+        super().__init__(run._running_recorder, level)

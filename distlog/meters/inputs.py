@@ -178,35 +178,44 @@ class Keys:
                 )
 
 
+class PinnedCopy:
+    """An asynchronous copy of a CUDA tensor into pinned memory, which costs one launch and one event.
+
+    Only the training thread may use or free it, because a CUDA call from another thread can break a graph
+    capture, and freeing pinned memory is such a call.
+    """
+
+    __slots__ = ("_event", "tensor")
+
+    def __init__(self, source: torch.Tensor) -> None:
+        self.tensor, self._event = source.to("cpu", non_blocking=True), torch.cuda.Event()
+        self._event.record(torch.cuda.current_stream(source.device))
+
+    def arrived(self) -> bool:
+        return not torch.cuda.is_current_stream_capturing() and self._event.query()
+
+
 class HostCopy:
     """Copies a one-dimensional tensor to the host. The result is in `values` once `arrived()` is True.
 
-    On CUDA this costs one asynchronous copy into pinned memory and one event, and the values arrive when
-    the stream reaches that copy. A tensor on any other device is read immediately.
+    On CUDA the values arrive when the stream reaches the copy. A tensor on any other device is read at once.
     """
 
     __slots__ = ("_in_flight", "values")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.values: list[Any] = []
-        self._in_flight: tuple[torch.Tensor, torch.cuda.Event] | None = None
-        if tensor.is_cuda:
-            self._in_flight = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._in_flight[1].record(torch.cuda.current_stream(tensor.device))
-        else:
+        self._in_flight = PinnedCopy(tensor) if tensor.is_cuda else None
+        if self._in_flight is None:
             try:
                 self.values = tensor.tolist()
             except RuntimeError:  # torch 2.8 raises this inside a transform such as `torch.func.grad`
                 self.values = [value.item() for value in tensor]
 
     def arrived(self) -> bool:
-        """Whether the copy has finished. Until this has returned True, only the training thread may call it.
-
-        A CUDA call from another thread can break a graph capture, and freeing pinned memory is such a call.
-        """
-        if self._in_flight and not torch.cuda.is_current_stream_capturing() and self._in_flight[1].query():
-            self.values = self._in_flight[0].tolist()
-            self._in_flight = None
+        """Until this has returned True, only the training thread may call it."""
+        if self._in_flight and self._in_flight.arrived():
+            self.values, self._in_flight = self._in_flight.tensor.tolist(), None
         return self._in_flight is None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from distlog.meters.inputs import check_readable, local_tensor
+from distlog.meters.inputs import PinnedCopy, check_readable, local_tensor
 from distlog.utils import codec
 from distlog.utils.threads import Deadline, poll_until
 
@@ -80,11 +80,10 @@ def _on_host(tensor: torch.Tensor, timeout: float) -> torch.Tensor:
     if not tensor.is_cuda:
         return tensor.cpu()
     # A blocking copy would have no time limit if the stream is stuck in a collective.
-    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(tensor.device))
-    if not poll_until(copied.query, Deadline(timeout)):
+    copy = PinnedCopy(tensor)
+    if not poll_until(copy.arrived, Deadline(timeout)):
         raise TimeoutError(f"gather: this rank's GPU did not finish its work within {timeout:g} s")
-    return copy
+    return copy.tensor
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -5,8 +5,8 @@ import torch
 
 import distlog
 from distlog.meters.inputs import MAX_KEY_LENGTH, MAX_KEYS
-from distlog.run import MAX_LINE_LENGTH
 from distlog.worker import reporter
+from distlog.worker.log_forwarding import MAX_LINE_LENGTH
 from tests.runs import log_lines, points
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import distlog
-from distlog.run import MAX_LINE_LENGTH
+from distlog.worker.log_forwarding import MAX_LINE_LENGTH
 from tests.processes import run_ranks
 from tests.runs import eventually, log_lines
 

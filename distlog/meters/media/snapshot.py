@@ -23,7 +23,7 @@ class ArrayCopy:
 
     def __init__(self, source: Array) -> None:
         self.array: NDArray[Any] = np.empty(0)
-        self._in_flight: tuple[torch.Tensor, torch.cuda.Event] | None = None
+        self._in_flight: inputs.PinnedCopy | None = None
         if isinstance(source, np.ndarray):
             self.array = source.copy(order="K")
             return
@@ -31,17 +31,14 @@ class ArrayCopy:
         must_widen = tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS
         tensor = tensor.float() if must_widen else tensor.clone()
         if tensor.is_cuda:
-            self._in_flight = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._in_flight[1].record(torch.cuda.current_stream(tensor.device))
+            self._in_flight = inputs.PinnedCopy(tensor)
         else:
             self.array = tensor.numpy(force=True)
 
     def arrived(self) -> bool:
         """Only the training thread may call this. It also frees the pinned memory, which is a CUDA call."""
-        in_flight = self._in_flight
-        if in_flight and not torch.cuda.is_current_stream_capturing() and in_flight[1].query():
-            self.array = in_flight[0].numpy().copy(order="K")
-            self._in_flight = None
+        if (in_flight := self._in_flight) and in_flight.arrived():
+            self.array, self._in_flight = in_flight.tensor.numpy().copy(order="K"), None
         return self._in_flight is None
 
 
