@@ -52,15 +52,19 @@ class Hook:
 
     @torch_internals.always_eager
     def __call__(self, *arguments: Any) -> None:
-        if is_compiling() or self._action is None:
+        if is_compiling() or (action := self._action) is None:
             return
         if self._timeline is None or self._timeline.thread is caller.thread:
             try:
-                self._action(*arguments)
+                action(*arguments)
             except Exception as error:
                 if self._on_error is None:
                     raise
                 self._on_error(error)
+
+    def disable(self) -> None:
+        """Do nothing from now on, and keep nothing alive."""
+        self._action = self._timeline = self._on_error = None
 
     def __reduce__(self) -> tuple[type["Hook"], tuple[()]]:
         return Hook, ()
@@ -81,8 +85,6 @@ class ModelHooks:
         self._called: set[int] = set()  # the ids of the modules whose hooks have run in this step
         self._graphs = CompiledGraphs(self._before_graph, self._after_graph, self._models)
         self._output_hook = self._hook(self._begin_backward, any_thread=True)
-        # By id, the tables that hold that hook. A WeakValueDictionary would run Python code for each output.
-        self._output_tables: dict[int, weakref.ref[Any]] = {}
         self._steps = StepHooks(
             self._hook(self._before_optimizer, any_thread=True),
             self._hook(self._after_optimizer, any_thread=True),
@@ -116,9 +118,8 @@ class ModelHooks:
         self._watched.clear()
         self._evaluated.clear()
         self._steps.remove_all()
-        for reference in list(self._output_tables.values()):
-            (reference() or {}).pop(self._output_hook, None)
-        self._output_tables.clear()
+        self._output_hook.disable()  # it stays on the outputs that are still alive
+        self._output_hook = self._hook(self._begin_backward, any_thread=True)
 
     def _after_step_without_calls(self) -> None:
         """Time the compiled graphs if a model's hooks have not run, because it may be inside one of them."""
@@ -179,9 +180,7 @@ class ModelHooks:
         self._timeline.leave(module)
         self.evaluation.after_call(id(module))
         for tensor in (outputs,) if type(outputs) is torch.Tensor else _find_tensors(outputs):
-            if table := torch_internals.register_first_gradient_hook(tensor, self._output_hook):
-                forget = partial(self._output_tables.pop, id(table))
-                self._output_tables[id(table)] = weakref.ref(table, forget)
+            torch_internals.register_first_gradient_hook(tensor, self._output_hook)
 
     def _before_graph(self, graph: object) -> bool:
         if not self._timeline.on_training_thread() or self._timeline.phase == "forward":

@@ -14,7 +14,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -113,24 +113,22 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def register_first_gradient_hook(tensor: torch.Tensor, hook: Callable[..., None]) -> dict[Any, Any] | None:
-    """Put a gradient hook before the other hooks of a computed tensor, unless the tensor already has it.
-
-    Returns the tensor's table of hooks, in which `hook` is its own key, or None for a leaf.
-    """
+def register_first_gradient_hook(tensor: torch.Tensor, hook: Callable[..., None]) -> None:
+    """Put a gradient hook before the other hooks of a computed tensor, unless the tensor already has it."""
     with torch._C.DisableTorchFunction():  # a tensor subclass may reject these calls
         if (node := tensor.grad_fn) is None:
-            return None
+            return
         hooks: Any = tensor._backward_hooks
         if hooks is None:  # skip creating a handle, which takes most of `register_hook`'s time
             tensor._backward_hooks = hooks = OrderedDict()
+            hooks[hook] = hook
             node._register_hook_dict(tensor)
+            return
     if hook not in hooks:
         others = list(hooks)
         hooks[hook] = hook
         for key in others:  # autograd ignores the order that `move_to_end` sets
             hooks[key] = hooks.pop(key)
-    return cast("dict[Any, Any]", hooks)
 
 
 def remove_gradient_hook(parameter: torch.Tensor, handle: RemovableHandle) -> None:
