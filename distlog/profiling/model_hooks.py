@@ -163,7 +163,7 @@ class ModelHooks:
             self._timeline.enter(phase, model)
 
     def _before_inner_forward(self, module: Module, inputs: object) -> None:
-        if self._timeline.phase != "other" or (module.training and torch.is_grad_enabled()):
+        if (module.training and torch.is_grad_enabled()) or self._timeline.phase != "other":
             return
         # Most jobs never need the second hook. It runs for this call too, as torch looks for it afterwards.
         if module not in self._evaluated:
