@@ -11,7 +11,8 @@ samplers. Its cost is CPU time a step, as a share of 20 ms, in two parts (this n
 
 TraceML gets the same job under `traceml run --mode=summary`, and its aggregator process counts towards
 rank 0. Its figure is a lower bound: it logs no values, and its global patches also slow the plain steps.
-The floor is hooks that do nothing, around forward, backward and the optimizer, and reading the 20 tensors.
+The floor is the least that a tool of this kind could do: hooks that only note the time of each change of
+phase, reading the 20 tensors, and a gloo device on which nothing is sent.
 
 `log` and `step` are timed by the clock, in the same loop. They alternate with the usual recipe: stack the
 20 tensors, one `all_reduce`, and on rank 0 a tensorboardX `add_scalar` for each.

@@ -7,7 +7,7 @@ import statistics
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distlog
 from benchmarks.job import STEP_SECONDS
+from distlog.utils import torch_internals
 
 KEYS = [f"metric_{index}" for index in range(20)]
 WIDTH = 16
@@ -79,24 +80,36 @@ def with_traceml(trainer):
 
 @contextlib.contextmanager
 def with_the_floor(trainer):
-    def nothing(*_):
-        pass
+    """Note the time at each change of phase, read the values, and keep a gloo device that sends nothing."""
+    times = deque(maxlen=16)
 
-    def hook_output(_module, _inputs, output):
-        output.register_hook(nothing)
+    def note(*_):
+        times.append(time.perf_counter())
+
+    def after_forward(_module, _inputs, output):
+        note()
+        torch_internals.register_first_gradient_hook(output, note)
+
+    def before_ddp_waits():
+        note()
+        torch_internals.after_backward_pass(note)
 
     def step():
-        values = trainer.step()
-        list(map(torch.Tensor.tolist, values.values()))
+        note()
+        list(map(torch.Tensor.tolist, trainer.step().values()))
 
+    last_parameter = trainer.model.module[0].weight  # in the order of the backward pass
+    handle = last_parameter.register_hook(lambda _: torch_internals.after_backward_pass(before_ddp_waits))
+    device = torch_internals.gloo_device(None)
     with (
-        trainer.model.register_forward_pre_hook(nothing),
-        trainer.model.module.register_forward_pre_hook(nothing),
-        trainer.model.register_forward_hook(hook_output),
-        trainer.optimizer.register_step_pre_hook(nothing),
-        trainer.optimizer.register_step_post_hook(nothing),
+        trainer.model.register_forward_pre_hook(note),
+        trainer.model.register_forward_hook(after_forward),
+        trainer.optimizer.register_step_pre_hook(note),
+        trainer.optimizer.register_step_post_hook(note),
     ):
         yield step
+    torch_internals.remove_gradient_hook(last_parameter, handle)
+    del device
 
 
 def check_record(run):

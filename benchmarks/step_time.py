@@ -2,11 +2,13 @@
 
 A shared host's speed changes from second to second by far more than distlog costs. So two copies of the job,
 of two ranks each, take turns of one step. The copy that waits is stopped with SIGSTOP, so that its background
-threads cannot disturb the other. One copy uses distlog, and half-way the two swap roles, which cancels any
-lasting difference between the processes. The same method with distlog in neither copy shows the noise.
+threads cannot disturb the other. One copy uses distlog, and then the two swap roles, which cancels any
+lasting difference between the processes. The same method measures the floor that benchmarks/job.py describes,
+and with no tool in either copy it shows the noise.
 
-distlog's timers keep running while its copy is stopped. Each step therefore bears twice the usual share of
-the work that is done by the second, and the figures are upper bounds.
+Timers keep running while a copy is stopped. A resumed copy pauses before its step, so that the short wake-ups
+that have become due do not count on top of those that fall into the step. Reports take longer than that
+pause. They delay twice as many steps as in a real job, and each carries half as many steps.
 """
 
 import contextlib
@@ -24,23 +26,29 @@ from benchmarks import job_rank
 from benchmarks.harness import Figure
 
 LIMITS = {50: 1, 99: 3}  # per cent, by percentile
-# For each stage, the copy that is compared with the other, and whether it uses distlog.
-STAGES = ((0, False), (0, True), (1, True), (1, False))
+RESUME_SECONDS = 0.002
+# By what the figures show: the tool, and its steps of warm-up. distlog samples densely at the start of a run.
+TOOLS = {
+    "added by distlog": (job_rank.with_distlog, 400),
+    "added by the floor": (job_rank.with_the_floor, 10),
+    "noise, the bare job against itself": (lambda trainer: contextlib.nullcontext(trainer.step), 10),
+}
+STAGES = [(what, copy) for copy in range(2) for what in TOOLS]  # with the copy that uses the tool
 
 
-def measure(steps=700, warm_up=400):  # the warm-up outlasts the dense sampling at the start of a run
-    seconds = run_in_turns(steps, warm_up)
-    for uses_distlog, what in (True, "added by distlog"), (False, "noise, the bare job against itself"):
-        stages = [(stage, copy) for stage, (copy, uses) in enumerate(STAGES) if uses == uses_distlog]
-        compared = [one for stage, copy in stages for one in seconds[copy][stage]]
-        bare = [one for stage, copy in stages for one in seconds[1 - copy][stage]]
+def measure(steps=700):
+    seconds = run_in_turns(steps)
+    for what in TOOLS:
+        compared = [one for copy in range(2) for one in seconds[copy][what, copy]]
+        bare = [one for copy in range(2) for one in seconds[1 - copy][what, copy]]
         for percentile, limit in LIMITS.items():
             a, b = (1e3 * statistics.quantiles(side, n=100)[percentile - 1] for side in (compared, bare))
-            lowest, detail = None if uses_distlog else -limit, f"{a:.2f} ms against {b:.2f}"
-            yield Figure(f"{percentile}th percentile: {what}", 100 * (a / b - 1), "%", lowest, limit, detail)
+            limits = -limit if "noise" in what else None, None if "floor" in what else limit
+            detail = f"{a:.2f} ms against {b:.2f}"
+            yield Figure(f"{percentile}th percentile: {what}", 100 * (a / b - 1), "%", *limits, detail)
 
 
-def run_in_turns(steps, warm_up):
+def run_in_turns(steps):
     """Return rank 0's step times, by copy and stage."""
     spawn = multiprocessing.get_context("spawn")
     rows, results = spawn.Value("i", 0, lock=False), [spawn.SimpleQueue(), spawn.SimpleQueue()]
@@ -49,12 +57,12 @@ def run_in_turns(steps, warm_up):
         copies = [[], []]
         for copy, ranks in enumerate(copies):
             for rank in range(2):
-                arguments = copy, rank, folder, steps, warm_up, rows, results[copy]
+                arguments = copy, rank, folder, steps, rows, results[copy]
                 ranks.append(process := spawn.Process(target=run_rank, args=arguments))
                 process.start()
                 stack.callback(process.kill)
             wait_until_stopped(ranks)
-        for _ in range(len(STAGES) * (warm_up + steps)):
+        for _ in range(sum(TOOLS[what][1] + steps for what, _ in STAGES)):
             for ranks in copies:
                 resume(ranks)
                 wait_until_stopped(ranks)
@@ -73,26 +81,26 @@ def wait_until_stopped(processes):
             raise RuntimeError("a rank has failed")
 
 
-def run_rank(copy, rank, folder, steps, warm_up, rows, results):
+def run_rank(copy, rank, folder, steps, rows, results):
     os.chdir(tempfile.mkdtemp(dir=folder))
     dist.init_process_group("gloo", f"file://{folder}/store-{copy}", rank=rank, world_size=2)
-    trainer, seconds = job_rank.Trainer(), []
+    trainer, seconds = job_rank.Trainer(), {}
     if copy == 0:
         job_rank.fit_the_batch([trainer, trainer])
         rows.value = len(trainer.batch)
     trainer.batch = torch.randn(rows.value, job_rank.WIDTH)
     wait_for_turn()
-    for stage in STAGES:
-        tool = (
-            job_rank.with_distlog(trainer) if stage == (copy, True) else contextlib.nullcontext(trainer.step)
-        )
-        with contextlib.redirect_stdout(None), tool as step:
-            seconds.append([timed_turn(step) for _ in range(warm_up + steps)][warm_up:])
+    for what, user in STAGES:
+        tool, warm_up = TOOLS[what]
+        steps_of_this_copy = tool(trainer) if user == copy else contextlib.nullcontext(trainer.step)
+        with contextlib.redirect_stdout(None), steps_of_this_copy as step:
+            seconds[what, user] = [timed_turn(step) for _ in range(warm_up + steps)][warm_up:]
     if rank == 0:
         results.put(seconds)
 
 
 def timed_turn(step):
+    time.sleep(RESUME_SECONDS)
     dist.barrier()  # the ranks are not resumed at quite the same moment
     began = time.perf_counter()
     step()
