@@ -198,6 +198,31 @@ sink_entries:
   Finding: &finding [kind, ranks, phase, step, cost, message, evidence]
   Line: [text, ranks]
 
+# What the release after 0.1.0 adds to the sections above. test_run_and_read.py checks it.
+later_attributes:
+  read: [media_names]
+  timings: [gauges, host_seconds, on_host_clock]
+  point: [step, value, wall_time, missing_ranks]
+  point_on_an_axis: [x, value, wall_time, step, missing_ranks]
+later_sink_entries:
+  ConfigUpdate: [step, wall_time, values]
+  Media: [step, wall_time, name, kind, ranks, index, content]
+later_signatures:
+  distlog.sinks:
+    MLflowSink: "(*, x=None, **options)"
+    WandbSink: "(*, x=None, **options)"
+    Media.iter_rows: "()"
+# The methods of SummaryWriter that the `experiment` of a Lightning logger has.
+lightning_experiment:
+  add_scalar: "(tag, scalar_value, global_step=None)"
+  add_scalars: "(main_tag, tag_scalar_dict, global_step=None, walltime=None)"
+  add_histogram: "(tag, values, global_step=None)"
+  add_image: "(tag, img_tensor, global_step=None, walltime=None, dataformats='CHW')"
+  add_images: "(tag, img_tensor, global_step=None, walltime=None, dataformats='NCHW')"
+  add_figure: "(tag, figure, global_step=None, close=True, walltime=None)"
+  add_text: "(tag, text_string, global_step=None, walltime=None)"
+  add_audio: "(tag, snd_tensor, global_step=None, sample_rate=44100, walltime=None)"
+
 commands:
   demo: [--dir, --steps, --ranks, --slow-rank, --slow-phase, --delay, --no-fault]
   run: [--dir, --hang-after]
