@@ -22,7 +22,6 @@ from distlog.profiling.model_hooks import Hook, ModelHooks
 from distlog.profiling.step_hooks import StepHooks, find_optimizers
 from distlog.utils import torch_autograd, torch_internals, torch_parallel
 from distlog.utils.patching import Patches, hide_frame
-from distlog.utils.text import one_line
 from distlog.utils.validation import whole_number
 from distlog.worker.recorder import Recorder
 
@@ -62,7 +61,6 @@ class GradientWatcher:
         self._step_hooks = dict[OptimizerNorms, StepHooks]()
         self._patches = Patches()
         self._patched: set[tuple[object, str]] = set()
-        self._warned: set[str] = set()
         self._has_scaler = False
 
     def watch(self, module: Module, optimizer: object, every: int, step: int) -> None:
@@ -284,10 +282,8 @@ class GradientWatcher:
         self._warn_once(f"gradients are no longer logged, but training continues: {error!r}")
 
     def _warn_once(self, text: str) -> None:
-        if text not in self._warned and (recorder := self._recorder()):
-            self._warned.add(text)
-            # Rank 0 prints such a message once for all ranks.
-            recorder.reporter.add_log_message("run.watch", one_line(f"distlog: {text}"))
+        if recorder := self._recorder():
+            recorder.reporter.add_warning(text, "gradients")
 
 
 def _followed_by(closure: Callable[..., Any], action: Callable[[], None]) -> Callable[..., Any]:

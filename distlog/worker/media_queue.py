@@ -14,11 +14,11 @@ from distlog.schema.collectives import to_spans
 from distlog.schema.media import MAX_ITEM_BYTES, Kind, MediaPart
 from distlog.utils.process import World
 from distlog.utils.threads import start_thread
+from distlog.worker.warning_queue import WarningQueue
 
 MAX_QUEUED_ITEMS, MAX_QUEUED_BYTES = 10_000, 256 << 20
 MAX_CALLS_PER_STEP = 100  # for one name; the calls of a table add rows to one item, so they have no limit
 _REPORT_BYTES = 32 << 20  # the channel holds the contents of one report
-_MAX_WARNINGS = 20
 _STOP_SECONDS = 0.5
 
 
@@ -41,7 +41,7 @@ class MediaQueue:
 
     def __init__(self, world: World) -> None:
         self.copying: deque[_Call] = deque()  # the calls that the encoder does not have yet
-        self.warnings: deque[str] = deque()
+        self.warnings = WarningQueue()  # the reporter adds the rank's other warnings to the same queue
         self.is_encoding = False
         self.taken_count = self.refused_count = 0
         self.wait_count = 0  # rises while `flush` or `close` sees media progress, so that the wait is no hang
@@ -51,7 +51,6 @@ class MediaQueue:
         self._calls: deque[_Call] = deque()  # all that have not been taken
         self._added_bytes = self._taken_bytes = 0  # different threads update them
         self._step, self._numbers = -1, Counter[tuple[str, Kind]]()
-        self._warned: set[str] = set()
         self._to_encode = SimpleQueue[_Call | None]()
         self._thread = start_thread("media", self._run)
 
@@ -145,7 +144,4 @@ class MediaQueue:
     def _refuse(self, kind: Kind, name: str, reason: str) -> None:
         self.refused_count += 1
         lost = "lacks the rows of some calls" if kind == "table" else "was not logged"
-        text = f"the {kind} {name!r} {lost}, because {reason}"
-        if text not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(text)
-            self.warnings.append(text)
+        self.warnings.add(f"the {kind} {name!r} {lost}, because {reason}", "media")

@@ -119,7 +119,7 @@ class Reporter:
         self._added_line_bytes = self._taken_line_bytes = 0  # different threads update them
         self._log_messages: deque[tuple[str, str]] = deque()
         self._config: dict[str, tuple[int, ConfigValue]] = {}
-        self._warnings: deque[str] = deque(maxlen=1)
+        self._warnings = media.warnings
         self._sent_info: RankInfo | None = None
         self._nonfinite_keys: set[str] = set()
         self._dropped_steps = self._report_count = self._refused_media = 0
@@ -135,7 +135,7 @@ class Reporter:
 
     def add_line(self, step: int, text: str) -> None:
         if self._added_line_bytes - self._taken_line_bytes > threads.LIMIT_BYTES:
-            self._warnings.append("lines are printed faster than they can be sent, so some were dropped")
+            self.add_warning("lines are printed faster than they can be sent, so some were dropped", "load")
             return
         self._added_line_bytes += _LINE_BYTES + len(text)
         self._lines.append((step, text))
@@ -143,8 +143,9 @@ class Reporter:
         if self.info.rank == 0 or len(self._lines) > _MAX_LINES:
             self._wake()
 
-    def add_warning(self, text: str) -> None:
-        self._warnings.append(text)
+    def add_warning(self, text: str, topic: str = "calls") -> None:
+        """Have rank 0 print `text`, once for all ranks."""
+        self._warnings.add(text, topic)
 
     def add_config(self, step: int, values: dict[str, ConfigValue]) -> None:
         self._config.update({key: (step, value) for key, value in values.items()})
@@ -292,15 +293,18 @@ class Reporter:
     def _build_report(self) -> RankReport:
         ended = list(self._steps.take(_MAX_STEP_BYTES))
         results = [step.meters.accumulate() for step in ended]
-        warnings = {text for result in results for text in result.internal_warnings}
-        warnings.update(_take_oldest(self._warnings))
         steps = []
         for one, result, totals in zip(ended, results, merge_totals(r.totals for r in results), strict=True):
+            for text in result.internal_warnings:
+                self.add_warning(text, "values")
             if result.histograms and size_of_histograms(result.histograms) > MAX_HISTOGRAM_BYTES:
-                warnings.add("the histograms of a step were dropped: log fewer histograms in one step")
+                text = "the histograms of a step were dropped: log fewer histograms in one step"
+                self.add_warning(text, "load")
                 result.histograms.clear()
             if one.first_step < one.step:
-                warnings.add(f"steps end faster than they can be sent and written, {FOLDING_NOTE}")
+                self.add_warning(
+                    f"steps end faster than they can be sent and written, {FOLDING_NOTE}", "load"
+                )
             steps.append(_step_entry(one, totals, result.histograms, self.info.rank))
             self._next_step = max(self._next_step, one.step + 1)
         if steps:  # read only after a step, so that a reading covers all of a long step
@@ -316,7 +320,7 @@ class Reporter:
             log_messages=_take_oldest(self._log_messages),
             config={key: self._config.pop(key) for key in list(self._config)},
             status=self.status,
-            internal_warnings=sorted(warnings),
+            internal_warnings=self._warnings.take(),
             nonfinite=self._newly_nonfinite(steps),
             media_backlog=self._media.first_step,
         )
@@ -328,7 +332,7 @@ class Reporter:
         refused = media.refused_count + (len(media) if report.closing else 0)
         report.refused_media, self._refused_media = refused - self._refused_media, refused
         report.media_backlog, report.is_encoding = media.first_step, media.is_encoding
-        report.internal_warnings += _take_oldest(media.warnings)
+        report.internal_warnings += self._warnings.take()  # those of the items that were just encoded
 
     def _newly_nonfinite(self, steps: list[Step]) -> list[tuple[int, str, str]]:
         """Return `(step, key, description)` for each key that has just become NaN or infinite.

@@ -69,7 +69,7 @@ def test_a_blocked_warning_does_not_block_training_or_the_record(tmp_path, monke
     )
     with distlog.init(tmp_path) as run:
         run.log({"x": 1.0}, n=2)
-        run._opened.reporter._warnings.append("something")  # as a bad `n` on a GPU would
+        run._opened.reporter.add_warning("something")  # as a bad `n` on a GPU would
         run.step()
         assert entered.wait(30)
         for _ in range(3000):
