@@ -97,6 +97,41 @@ class _Command(NamedTuple):
     failure: ExceptionInfo | None = None
 
 
+class _Ticks:
+    """Tells when reports are due.
+
+    Ticks follow the wall clock, so all ranks report together. A leader (a rank that forwards other ranks'
+    reports) can then merge their steps, and the reporter interrupts training in the same step on each rank.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._current = self._reported = -1.0  # the numbers of ticks
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the current tick has had no report yet."""
+        return self._current != self._reported
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether the current tick lies between two relaxed reports, of which the first was sent."""
+        is_between = self._current * TICK_SECONDS % RELAXED_TICK_SECONDS != 0
+        return is_between and self._current == self._reported + 1 and self._channel.may_skip_tick
+
+    def update(self) -> None:
+        self._current = self._clock() // TICK_SECONDS
+
+    def mark_reported(self) -> None:
+        self._reported = self._current
+
+    def seconds_to_next(self) -> float:
+        return TICK_SECONDS - self._clock() % TICK_SECONDS
+
+    def _clock(self) -> float:
+        return time.time() - self._channel.tick_offset
+
+
 class Reporter:
     """Sends a report every tick or two. It makes no CUDA call: released steps are already on the host.
 
@@ -209,16 +244,15 @@ class Reporter:
             self._commands.put(None)
 
     def _run(self) -> None:
-        last_tick, commands = -1.0, list[_Command]()
+        ticks, commands = _Ticks(self._channel), list[_Command]()
         while True:
-            tick = (time.time() - self._channel.tick_offset) // TICK_SECONDS
-            is_between_reports = tick == last_tick + 1 and tick * TICK_SECONDS % RELAXED_TICK_SECONDS
-            if is_between_reports and not commands and self._can_wait():
-                commands += self._wait_for_tick()
+            ticks.update()
+            if ticks.may_skip and not commands and self._can_wait():
+                commands += self._take_commands(ticks.seconds_to_next())
                 continue
             is_urgent = any(command.request or command.closing for command in commands)
             try:
-                is_done = self._send(commands, is_urgent=is_urgent, on_tick=tick != last_tick)
+                is_done = self._send(commands, is_urgent=is_urgent, on_tick=ticks.is_new)
             except Exception as error:  # noqa: BLE001 - heartbeats must continue after a bad report
                 is_done = True
                 self._warn_once(
@@ -229,28 +263,22 @@ class Reporter:
                     command.done.set()
                 if any(command.closing for command in commands):
                     return
-                last_tick, commands = tick, []
+                ticks.mark_reported()
+                commands = []
             if self._dropped_steps:
                 self._warn_once("cannot reach rank 0, so its values are being dropped; training continues")
             if not is_done:
                 time.sleep(_RETRY_SECONDS)
-            commands += self._wait_for_tick() if is_done else self._take_commands(0)
+            commands += self._take_commands(ticks.seconds_to_next() if is_done else 0)
 
     def _can_wait(self) -> bool:
         """Whether training is running, and nothing but a few steps is queued."""
         is_backlogged = self._steps.released_bytes - self._steps.taken_bytes > _MAX_STEP_BYTES
         has_others = self._lines or self._log_messages or self._config or self._warnings or len(self._media)
-        return self._channel.may_skip_tick and not (is_backlogged or has_others or self.status.stall)
-
-    def _wait_for_tick(self) -> list[_Command]:
-        """Wait for the next tick, or until another thread wakes this one.
-
-        Ticks follow the wall clock, so all ranks report together. A leader (a rank that forwards other ranks'
-        reports) can then merge their steps, and this thread interrupts training in the same step on each.
-        """
-        return self._take_commands(TICK_SECONDS - (time.time() - self._channel.tick_offset) % TICK_SECONDS)
+        return not (is_backlogged or has_others or self.status.stall)
 
     def _take_commands(self, timeout: float) -> list[_Command]:
+        """Wait until another thread wakes this one, or for `timeout` seconds, and return its commands."""
         commands = list[_Command]()
         with contextlib.suppress(Empty):
             while True:
@@ -322,7 +350,6 @@ class Reporter:
             status=self.status,
             internal_warnings=self._warnings.take(),
             nonfinite=self._newly_nonfinite(steps),
-            media_backlog=self._media.first_step,
         )
 
     def _add_media(self, report: RankReport) -> None:
@@ -331,7 +358,6 @@ class Reporter:
             report.media = media.take(everything=report.closing)
         refused = media.refused_count + (len(media) if report.closing else 0)
         report.refused_media, self._refused_media = refused - self._refused_media, refused
-        report.media_backlog, report.is_encoding = media.first_step, media.is_encoding
         report.internal_warnings += self._warnings.take()  # those of the items that were just encoded
 
     def _newly_nonfinite(self, steps: list[Step]) -> list[tuple[int, str, str]]:
@@ -354,6 +380,7 @@ class Reporter:
 
     def _post(self, report: RankReport) -> None:
         self._report_count += 1
+        report.media_backlog, report.is_encoding = self._media.first_step, self._media.is_encoding
         if self._channel.post(report):
             self._sent_info = report.info or self._sent_info
         else:
