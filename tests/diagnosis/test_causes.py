@@ -49,6 +49,15 @@ def test_a_sparse_sample_from_the_start_of_a_fault_does_not_outweigh_several_den
     assert why == "100% of the extra time is at rescale."
 
 
+def test_a_sparse_sample_from_just_before_a_pause_does_not_outweigh_those_in_it():
+    timings = Timings((0, 1), (0,), ("forward", "checkpoint"), np.array([[[0.02, 0]], [[0.02, 0.25]]]))
+    evidence = {"last_step": 1, "seconds": 0.25, "period_steps": 50}
+    finding = Finding("stall", (0,), "checkpoint", 0, 0.2, "Slow.", evidence)
+    before = StackSample(1, "forward", "model", 0.24, is_sparse=True)
+    during = StackSample(1, "checkpoint", "save", 0.16, is_sparse=True)
+    assert add_causes(finding, timings, {0: [before, during]}, {}).evidence["line"] == "save"
+
+
 def test_a_long_line_that_differs_by_chance_does_not_outrank_one_that_only_the_slow_rank_has():
     seconds = np.tile([[0.018, 0.003], [0.021, 0]], (100, 1, 1))
     timings = Timings(tuple(range(100)), (0, 1), ("forward", "wait"), seconds)

@@ -12,10 +12,13 @@ import torch.distributed as dist
 
 import distlog
 from distlog.collector import collector
+from distlog.collector.failures import _sort_ranks
 from distlog.collector.steps import UnrecordedSteps
 from distlog.schema.entries import Step
+from distlog.schema.messages import EXTRA_REPORT_SECONDS, RankReport, TrainingStatus
 from distlog.schema.totals import Totals
 from distlog.worker.reporter import Reporter
+from tests.collector.test_failures import TICK, Job
 from tests.processes import override, run_ranks
 from tests.runs import event_points, points
 
@@ -37,6 +40,29 @@ def test_a_steps_age_counts_from_its_arrival_on_and_allows_for_a_clock_that_is_a
     steps.add(Step(0, 101.5, [1], Totals.from_dict({})), clock_lead=1.5)
     assert steps.oldest_wall_time == 100
     assert [step.step for step in steps.release(0, ended_by=100.5)] == [0]
+
+
+def relaxed_job(monkeypatch):
+    job = Job(monkeypatch)
+    job.train(1, 1)
+    job.rank_table.extra_report_seconds = EXTRA_REPORT_SECONDS
+    return job
+
+
+def test_a_rank_is_silent_only_once_its_next_report_is_overdue_by_the_timeout(monkeypatch):
+    usual = Job(monkeypatch)
+    usual.train(1, 1)
+    seconds = usual.seconds_until("lost_rank", ranks=[0])
+    assert relaxed_job(monkeypatch).seconds_until("lost_rank", ranks=[0]) == seconds + EXTRA_REPORT_SECONDS
+
+
+@pytest.mark.parametrize(("age", "is_current"), [(1.5, True), (2, False)])
+def test_a_running_ranks_status_stays_current_for_longer_than_a_report_takes(monkeypatch, age, is_current):
+    job = relaxed_job(monkeypatch)
+    job.rank_table.record_report(1, RankReport(job.step, TrainingStatus(job.step, "forward", 9)))
+    for _ in range(round(age / TICK)):
+        job.tick(ranks=[0])
+    assert (1 in _sort_ranks(job.rank_table).reporting) == is_current
 
 
 def train_until_relaxed(run):
