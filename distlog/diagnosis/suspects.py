@@ -21,9 +21,10 @@ MAX_SUSPECTS = 32  # including the peers
 _RANKS_PER_RULE, _PEERS = 8, 4
 _USUAL_STEPS = 256  # over which a usual time is averaged
 # The rules for a small delay, a large delay and intermittent stalls, in this order. A step is slow if its
-# extra time exceeds both that share of a step and those seconds.
+# extra time exceeds both that share of a step and those seconds. The straggler rule for a large delay
+# needs 0.25 s in 16 steps, so it cannot report less than 15 ms.
 _SLOW_SHARES = np.array([0.025, 0.4, 0.2])
-_SLOW_SECONDS = np.array([MIN_EXTRA_SECONDS, MIN_EXTRA_SECONDS, MIN_STALL_SECONDS])
+_SLOW_SECONDS = np.array([MIN_EXTRA_SECONDS, 0.015, MIN_STALL_SECONDS])
 _RATE_STEPS = 64, 8, 256  # over which the rate of slow steps is averaged
 _MAX_RATE_SECONDS, _MIN_RATE_STEPS = 10.0, 4  # long steps shorten the first two
 # A suspect's rate is at least `base + factor * the median rank's rate`.
