@@ -193,10 +193,12 @@ def thread_frames(thread: threading.Thread) -> list[FrameType]:
     """
     if thread is threading.current_thread():  # a variable for its own frames would be a reference cycle
         return _frames_by_id(threading.get_ident())
-    frames = _frames_by_id(thread.ident or 0)
-    if any(frame.f_code is torch_internals.RUN_BACKWARD for frame in frames):
-        native_threads = _with_gc_paused(sys._current_frames).keys() - _python_thread_ids()
-        frames[:0] = _frames_by_id(min(native_threads, default=0))
+    innermost = _with_gc_paused(sys._current_frames)
+    del innermost[threading.get_ident()]  # likewise
+    frames = _outwards_from(innermost.get(thread.ident or 0))
+    is_in_backward = any(frame.f_code is torch_internals.RUN_BACKWARD for frame in frames)
+    if is_in_backward and (native_threads := innermost.keys() - _python_thread_ids()):
+        frames[:0] = _outwards_from(innermost[min(native_threads)])
     return frames
 
 
@@ -209,10 +211,12 @@ def _python_thread_ids() -> set[int | None]:
 
 def _frames_by_id(thread_id: int) -> list[FrameType]:
     # A variable for the innermost frame would create a reference cycle when a thread inspects itself.
+    return _outwards_from(_with_gc_paused(sys._current_frames).get(thread_id))
+
+
+def _outwards_from(frame: FrameType | None) -> list[FrameType]:
     outwards: Iterator[Any] = itertools.accumulate(
-        itertools.repeat("f_back"),
-        getattr,
-        initial=_with_gc_paused(sys._current_frames).get(thread_id, False),
+        itertools.repeat("f_back"), getattr, initial=frame or False
     )
     return _with_gc_paused(functools.partial(list, itertools.takewhile(bool, outwards)))
 
