@@ -24,7 +24,7 @@ from distlog.schema.timings import Timings, first_steady_step
 LOST_STATES = ("raised", "died", "silent", "absent")
 _RECENT_STEPS = 50
 _MAX_METRICS = 100  # more than the two lines of a wide terminal hold
-_MIN_STALL_SECONDS = 2.0
+_RECORDING_DELAY_SECONDS = 2.0
 
 
 @dataclass
@@ -77,9 +77,9 @@ class Snapshot:
         stopped = has_stopped(history, now)
         self.liveness = "ended" if history.ended else "unresponsive" if stopped else "live"
 
-        # The time from the last step until `last_seen` is a stall if it is well above a normal step time.
+        # A step on a GPU is sent during the next one, and any step takes a moment to reach the record.
         idle_seconds = 0.0 if history.ended else self.last_seen - last_progress
-        stall_threshold = max(2 * np.fmax.reduce(timed.wall, axis=None, initial=0), _MIN_STALL_SECONDS)
+        stall_threshold = 2 * np.fmax.reduce(timed.wall, axis=None, initial=0) + _RECORDING_DELAY_SECONDS
         self.stall_seconds = idle_seconds if idle_seconds > stall_threshold else 0.0
 
         reported = history.attempts[-1].notes_of(Finding)

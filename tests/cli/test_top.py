@@ -118,6 +118,15 @@ def test_a_rank_stuck_in_untimed_code_is_described_as_outside_any_phase(screen):
     assert rows(lines)[1].endswith("in untimed code")
 
 
+@pytest.mark.parametrize(("seconds_over_two_steps", "state"), [(1.25, "running"), (3, "stalled")])
+def test_a_step_on_its_way_to_the_record_is_not_a_stall(screen, seconds_over_two_steps, state):
+    """A step on a GPU is sent up to a step late, and then waits for a report and for rank 0's next write."""
+    timings = slow_job()
+    timings.seconds[:] *= 10
+    lines = screen(timings, idle=2 * float(timings.wall.max()) + seconds_over_two_steps)
+    assert lines[0].endswith(state)
+
+
 def test_a_pause_shorter_than_two_steps_is_not_a_stall(screen):
     timings = slow_job()
     timings.seconds[:] *= 50
