@@ -27,7 +27,7 @@ def top(
     ] = False,
 ) -> None:
     """Watch a run live: its progress, metrics and findings, and each rank's time, worst rank first."""
-    from distlog.report.goodput import goodput_of
+    from distlog.collector.account import goodput_of
     from distlog.report.top_screen import Screen
     from distlog.report.top_snapshot import Snapshot
 

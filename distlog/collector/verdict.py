@@ -16,12 +16,13 @@ from distlog.diagnosis.wording import CANNOT_TELL, in_phase
 from distlog.record.history import History
 from distlog.schema.entries import Finding, RankStatus
 from distlog.schema.findings import get_kind, is_recovery, open_failures
+from distlog.schema.timings import Timings, first_steady_step
 from distlog.utils.text import duration, format_count, format_ranks, one_line
 
 MAX_LOST_SHARE = 0.2
 # Every job has to start once, and that would be most of the time of a short one.
 NORMAL_STARTUP_SECONDS = 60.0
-_STALL_FACTOR = 3  # a running job is stalled after this many mean step times
+_RECORDING_DELAY_SECONDS = 2.0
 _RECENT_STEPS, _MAX_POSITIONS, _MAX_LISTED_RANKS = 50, 4, 8
 
 
@@ -85,6 +86,14 @@ def verdict_of(history: History, goodput: Goodput, findings: Sequence[Finding], 
     )
 
 
+def stall_threshold(recent: Timings) -> float:
+    """Return the seconds without a recorded step after which a running job is stalled.
+
+    A step on a GPU is sent during the next one, and any step takes a moment to reach the record.
+    """
+    return 2 * float(np.fmax.reduce(recent.wall, axis=None, initial=0)) + _RECORDING_DELAY_SECONDS
+
+
 def describe_goodput(goodput: Goodput, max_causes: int | None = None) -> str:
     """Return a phrase such as "61% of 2m46s (lost: startup 30%, data 9%)"."""
     losses = describe_losses(goodput, max_causes)
@@ -129,8 +138,11 @@ def _stall_seconds(history: History, goodput: Goodput) -> float:
     if history.ended or history.start is None or not goodput.steps:
         return 0.0
     seconds = last_sign_of_life(history) - max(history.end_time() or 0, history.start.wall_time)
-    usual = goodput.productive_seconds / max(goodput.steps - goodput.redone_steps, 1)
-    return seconds if seconds > max(_STALL_FACTOR * usual, HEARTBEAT_TIMEOUT_SECONDS) else 0.0
+    if seconds <= HEARTBEAT_TIMEOUT_SECONDS:  # a shorter stall does not change the verdict on a whole job
+        return 0.0
+    recent = history.recent_timings(_RECENT_STEPS).since(history.start.start_step)
+    steady = recent.since(first_steady_step(history.start.start_step))
+    return seconds if seconds > stall_threshold(steady if steady.steps else recent) else 0.0
 
 
 def _positions(history: History) -> str:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from distlog.collector.verdict import Verdict
+from distlog.diagnosis.goodput import Goodput
 from distlog.diagnosis.group_waits import Waiting
 from distlog.diagnosis.own_work import own_work_of
 from distlog.diagnosis.stats import mean
@@ -20,7 +21,7 @@ from distlog.diagnosis.straggler import SHORTEST_WINDOW
 from distlog.diagnosis.wording import CANNOT_TELL
 from distlog.report.analysis import Analysis
 from distlog.report.clocks import IDLE_TIME_NOTE, kind_and_side
-from distlog.report.goodput import Goodput, describe_attempts, goodput_rows, summarize_goodput
+from distlog.report.goodput import describe_attempts, goodput_rows, summarize_goodput
 from distlog.report.waiting import waiting_phrase, waiting_table
 from distlog.schema.rows import Floats
 from distlog.schema.timings import Timings, without_startup

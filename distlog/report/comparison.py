@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 
+from distlog.diagnosis.goodput import Goodput
 from distlog.diagnosis.stats import mean
 from distlog.diagnosis.straggler import SHORTEST_WINDOW
 from distlog.record.axes import STEP, WALL_TIME, Axis, AxisError, Numbers, load_axis
@@ -19,7 +20,7 @@ from distlog.record.curves import Curve, concat_curves
 from distlog.record.folds import Folds
 from distlog.record.history import History
 from distlog.report.analysis import analyze_run
-from distlog.report.goodput import Goodput, GoodputSummary, summarize_goodput
+from distlog.report.goodput import GoodputSummary, summarize_goodput
 from distlog.schema.entries import ConfigValue, Finding
 from distlog.schema.findings import get_kind, identity_without_ranks, is_recovery
 from distlog.schema.rows import Floats, Ints

@@ -4,20 +4,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from distlog.collector.account import goodput_of
 from distlog.collector.verdict import describe_missing_attempts
 from distlog.diagnosis.goodput import Goodput
 from distlog.utils.text import duration, format_count, one_line
-
-__all__ = [
-    "MIN_SHOWN_SHARE",
-    "Goodput",
-    "GoodputSummary",
-    "describe_attempts",
-    "goodput_of",
-    "goodput_rows",
-    "summarize_goodput",
-]
 
 MIN_SHOWN_SHARE = 0.0005  # a smaller loss would be shown as 0.0%
 _MAX_LISTED_FOLDERS = 4

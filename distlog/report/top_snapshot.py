@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from distlog.collector.account import goodput_of, has_stopped, last_sign_of_life
-from distlog.collector.verdict import Verdict, verdict_of
+from distlog.collector.verdict import Verdict, stall_threshold, verdict_of
 from distlog.diagnosis.goodput import Goodput
 from distlog.diagnosis.group_waits import split_waiting
 from distlog.diagnosis.own_work import MIN_EXTRA_SECONDS, SEVERITY_THRESHOLDS, build_views
@@ -24,7 +24,6 @@ from distlog.schema.timings import Timings, first_steady_step
 LOST_STATES = ("raised", "died", "silent", "absent")
 _RECENT_STEPS = 50
 _MAX_METRICS = 100  # more than the two lines of a wide terminal hold
-_RECORDING_DELAY_SECONDS = 2.0
 
 
 @dataclass
@@ -77,10 +76,8 @@ class Snapshot:
         stopped = has_stopped(history, now)
         self.liveness = "ended" if history.ended else "unresponsive" if stopped else "live"
 
-        # A step on a GPU is sent during the next one, and any step takes a moment to reach the record.
         idle_seconds = 0.0 if history.ended else self.last_seen - last_progress
-        stall_threshold = 2 * np.fmax.reduce(timed.wall, axis=None, initial=0) + _RECORDING_DELAY_SECONDS
-        self.stall_seconds = idle_seconds if idle_seconds > stall_threshold else 0.0
+        self.stall_seconds = idle_seconds if idle_seconds > stall_threshold(timed) else 0.0
 
         reported = history.attempts[-1].notes_of(Finding)
         findings = open_findings(reported)

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam
 
 import distlog
+from distlog.collector.account import goodput_of
 from distlog.profiling.timeline import Timeline
 from distlog.record.history import History
-from distlog.report.goodput import goodput_of
 from tests.autoinstrument.jobs import loader, phases_of_step, profiled, train
 from tests.profiling.parts import network
 from tests.runs import points

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from distlog.collector import account
+from distlog.collector.account import goodput_of
 from distlog.diagnosis import goodput
 from distlog.record.history import History
 from distlog.report.analysis import analyze_run
-from distlog.report.goodput import goodput_of
 from distlog.schema.entries import Finding, Line, Pipeline, RankInfo, RankStatus, Suspension
 from distlog.schema.timings import Timings
 from tests.record.synthetic import lower_record_limits, write_run

@@ -60,6 +60,13 @@ def test_a_running_job_is_healthy_so_far_unless_it_has_stalled(tmp_path):
     assert words("analyze", tmp_path / "stalled").startswith("No step has finished for 30 s")
 
 
+@pytest.mark.parametrize(("tail", "is_stalled"), [(15, False), (60, True)])
+def test_top_and_the_verdict_agree_on_a_stall_if_steps_are_long(tmp_path, tail, is_stalled):
+    write_attempt(tmp_path, range(5), at=time.time(), before=every(1, "data", 20), tail=tail, ended=False)
+    for view in "analyze", "top":
+        assert ("No step has finished" in words(view, tmp_path)) == is_stalled
+
+
 def test_a_killed_job_says_so_before_its_findings_and_where_each_rank_was(tmp_path):
     statuses = [RankStatus([1], "halted", 100, "data", "data.py:41 in load")]
     slow = every(1, "data", 0.03, rank=2)

@@ -21,20 +21,10 @@ from distlog.record.history import History
 from distlog.sinks import Media, Scalars, Start
 from distlog.transport import media, tree
 from distlog.worker import media_queue
+from tests.compatibility.job import ListSink
 from tests.faults.test_uneven_ranks import internal_warnings
 from tests.processes import override, run_ranks
 from tests.runs import eventually, points
-
-
-class ListSink:
-    def __init__(self):
-        self.entries = []
-
-    def write(self, entries):
-        self.entries += entries
-
-    def close(self):
-        pass
 
 
 def texts(folder, name="x"):

@@ -12,9 +12,9 @@ from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from distlog.diagnosis.goodput import Goodput
 from distlog.record.files import RecordError
 from distlog.record.job import JobAttempt
-from distlog.report.goodput import Goodput
 from distlog.report.live.job import Job
 from distlog.report.top_snapshot import LOST_STATES, Snapshot
 from distlog.schema.entries import STANDARD_PHASES, Finding

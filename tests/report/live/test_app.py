@@ -5,8 +5,8 @@ from threading import Event
 
 import pytest
 
+from distlog.collector.account import goodput_of
 from distlog.record.history import History
-from distlog.report.goodput import goodput_of
 from distlog.report.live import app
 from distlog.report.live.metrics import MAX_RANKS
 from distlog.schema.entries import Finding, Heartbeat, Launch, RankInfo, Step
