@@ -1,11 +1,16 @@
-"""Totals as numpy arrays, one in each row, and their merge, which follows the rules of `Total.merge`."""
+"""Totals as numpy arrays, one in each row, and their merge, which follows the rules of `Total.merge`.
+
+A numpy call on many rows releases the GIL, and getting it back from the training thread costs more than the
+call's own work. The calls for a reduction are therefore skipped if no row has that reduction.
+"""
 
 import functools
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from distlog.schema.values import STORED_REDUCTIONS, Reduce, Total
 
@@ -15,6 +20,7 @@ Flags = NDArray[np.bool_]
 REDUCTIONS: tuple[Reduce, ...] = ("mean", "sum", "min", "max", "last")
 MEAN, SUM, MIN, MAX, LAST, GIVEN, NORM = range(len(STORED_REDUCTIONS))  # the codes, as in the run record
 MAX_EXACT_INTEGER = 2**53  # a float64 holds every integer up to this exactly
+_NAN = np.float64(np.nan).tobytes()
 
 
 class Rows(NamedTuple):
@@ -33,6 +39,14 @@ class Rows(NamedTuple):
     def float_fields(self) -> tuple[Floats, Floats, Floats, Floats, Floats]:
         return self.values, self.weights, self.ranks, self.lows, self.highs
 
+    @property
+    def has_integers(self) -> bool:
+        return True in self.is_integer.tobytes()
+
+    def has_any(self, *codes: int) -> bool:
+        """Whether any row has one of these reductions."""
+        return any(map(self.reduces.tobytes().__contains__, codes))
+
     def select(self, rows: Ints) -> "Rows":
         large = self.large_integers
         kept = np.flatnonzero(np.isin(rows, list(large))).tolist() if large else []
@@ -42,8 +56,10 @@ class Rows(NamedTuple):
     @np.errstate(all="ignore")
     def float_results(self) -> Floats:
         results = self.values / self.weights
-        np.sqrt(results, out=results, where=(is_norm := self.reduces == NORM))
-        np.copyto(results, self.values, where=(self.reduces != MEAN) & ~is_norm)
+        if self.has_any(SUM, MIN, MAX, LAST, GIVEN):
+            np.copyto(results, self.values, where=self.reduces != MEAN)
+        if self.has_any(NORM):
+            np.sqrt(self.values / self.weights, out=results, where=self.reduces == NORM)
         return results
 
     def results(self) -> NDArray[Any]:
@@ -67,7 +83,10 @@ class Rows(NamedTuple):
     def with_own_spreads(self, where: Flags | bool = True) -> "Rows":
         """Give the rows that have no spread their own result as one, before merging them across ranks."""
         results = self.float_results()
-        np.copyto(results, np.nan, where=~((self.reduces != SUM) & (self.reduces != NORM) & where))
+        if where is not True:
+            results[np.logical_not(where)] = np.nan
+        for code in filter(self.has_any, (SUM, NORM)):
+            results[self.reduces == code] = np.nan
         if _is_all_nan(self.lows):
             return self._replace(lows=results, highs=results)
         return self._replace(lows=np.fmin(self.lows, results), highs=np.fmax(self.highs, results))
@@ -76,6 +95,11 @@ class Rows(NamedTuple):
 def is_repeated(field: NDArray[Any]) -> bool:
     """Whether the array is a view that repeats one item. Weights and ranks usually are."""
     return field.strides == (0,) and len(field) > 0
+
+
+def repeated(item: bytes, dtype: DTypeLike, count: int) -> NDArray[Any]:
+    """Return a read-only view that repeats an item. `np.broadcast_to` takes ten times as long."""
+    return np.ndarray(count, dtype, item, strides=[0])
 
 
 class Grouping:
@@ -108,8 +132,8 @@ class RegularGrouping(Grouping):
 
     def reduce(self, function: np.ufunc, values: NDArray[Any], initial: float) -> NDArray[Any]:
         if is_repeated(values):
-            merged = function.accumulate(values[: self._shape[1]], dtype=values.dtype)[-1]
-            return np.broadcast_to(merged, self.count)
+            merged = function.accumulate(values[: self._shape[1]], dtype=values.dtype)[-1:]
+            return repeated(merged.tobytes(), values.dtype, self.count)
         return np.asarray(function.reduce(values.reshape(self._shape), axis=1)).ravel()
 
 
@@ -122,16 +146,18 @@ def merge_rows(rows: Rows, grouping: Grouping) -> Rows:
     # The other fields are changed below, so they cannot be views that repeat one item.
     is_integer = _writable(grouping.reduce(np.minimum, rows.is_integer.view(np.uint8), 1)).view(bool)
     values = _writable(grouping.reduce(np.add, rows.values, 0))
-    lows = highs = np.broadcast_to(np.nan, grouping.count)
+    lows = highs = repeated(_NAN, np.float64, grouping.count)
     if not _is_all_nan(rows.lows):
         lows = _writable(grouping.reduce(np.fmin, rows.lows, np.nan))
         highs = _writable(grouping.reduce(np.fmax, rows.highs, np.nan))
-        agree = np.flatnonzero(lows == highs)
+        (agree,) = (lows == highs).nonzero()
         lows[agree] = highs[agree] = np.nan
     merged = Rows(reduces, is_integer, values, weights, ranks, lows, highs, {})
-    if len(picked := np.flatnonzero((rows.reduces > SUM) & (rows.reduces != NORM))):
+    if rows.has_any(MIN, MAX, LAST, GIVEN):
+        picked = np.flatnonzero((rows.reduces > SUM) & (rows.reduces != NORM))
         _pick_values(rows.select(picked), grouping.targets(picked), merged)
-    if len(integers := np.flatnonzero(rows.is_integer)):
+    if rows.has_integers:
+        integers = np.flatnonzero(rows.is_integer)
         sizes = np.bincount(grouping.targets(integers), abs(rows.values[integers]), grouping.count)
         if (may_be_rounded := sizes >= MAX_EXACT_INTEGER).any():
             _merge_exactly(rows, grouping.targets(np.arange(len(rows.values))), may_be_rounded, merged)
@@ -139,7 +165,7 @@ def merge_rows(rows: Rows, grouping: Grouping) -> Rows:
 
 
 def _is_all_nan(field: Floats) -> bool:
-    return bool(np.isnan(field[:1] if is_repeated(field) else field).all())
+    return not len(field) or (math.isnan(field[0]) and (is_repeated(field) or bool(np.isnan(field).all())))
 
 
 def _writable(field: NDArray[Any]) -> NDArray[Any]:

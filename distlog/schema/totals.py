@@ -4,12 +4,12 @@ import functools
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, compress, pairwise, repeat
 from operator import countOf
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from distlog.schema.rows import (
     MAX_EXACT_INTEGER,
@@ -19,6 +19,7 @@ from distlog.schema.rows import (
     Rows,
     is_repeated,
     merge_rows,
+    repeated,
 )
 from distlog.schema.values import STORED_REDUCTIONS, Number, Total
 
@@ -142,7 +143,8 @@ def check_decoded(parts: Sequence[Totals]) -> None:
 
 def shrink(field: bytes, item_size: int = 8) -> bytes:
     """Return a single item for a field whose items are all equal."""
-    return field[:item_size] if field.startswith(memoryview(field)[item_size:]) else field
+    first = field[:item_size]
+    return first if field.endswith(first) and field.startswith(memoryview(field)[item_size:]) else field
 
 
 def to_rows(parts: Sequence[Totals]) -> Rows:
@@ -152,18 +154,16 @@ def to_rows(parts: Sequence[Totals]) -> Rows:
 
     def concatenate(pieces: Sequence[bytes], dtype: str, size: int) -> Any:
         if pieces and len(pieces[0]) == size and pieces.count(pieces[0]) == len(pieces):
-            return np.ndarray(starts[-1], dtype, pieces[0], strides=[0])  # repeats the item, with no copy
-        whole = [piece * n if len(piece) == size else piece for piece, n in zip(pieces, counts, strict=True)]
-        return np.frombuffer(b"".join(whole), dtype)
+            return repeated(pieces[0], dtype, starts[-1])
+        if size in map(len, pieces):
+            pieces = [one * n if len(one) == size else one for one, n in zip(pieces, counts, strict=True)]
+        return np.frombuffer(b"".join(pieces), dtype)
 
-    fields = [*zip(*[part.arrays.float_fields for part in parts], strict=True)] or [()] * 5
-    large = {
-        start + position: value
-        for part, start in zip(parts, starts, strict=False)
-        for position, value in part.arrays.large_integers.items()
-    }
+    *fields, flags, exact = [*zip(*[structs.astuple(part.arrays) for part in parts], strict=True)] or [()] * 7
+    with_large = compress(zip(starts, exact, strict=False), exact)
+    large = {start + position: value for start, own in with_large for position, value in own.items()}
     reduces = concatenate([part.layout.reduces for part in parts], "u1", 1)
-    is_integer = concatenate([part.arrays.is_integer for part in parts], "?", 1)
+    is_integer = concatenate(flags, "?", 1)
     return Rows._make([reduces, is_integer, *(concatenate(pieces, "<f8", 8) for pieces in fields), large])
 
 
@@ -179,7 +179,7 @@ def from_rows(rows: Rows, layouts: Sequence[Layout]) -> list[Totals]:
             fields.append([whole] * len(spans))
         else:
             fields.append([shrink(whole[size * start : size * end], size) for start, end in spans])
-    large = [dict[int, int]() for _ in layouts]
+    large: list[dict[int, int]] = [{} for _ in layouts]
     for row, value in rows.large_integers.items():
         index = int(np.searchsorted(bounds, row, "right")) - 1
         large[index][row - bounds[index]] = value
@@ -202,7 +202,8 @@ def merge_totals(groups: Iterable[Sequence[Totals]], *, across_ranks: bool = Fal
         parts = [part for part in group if part.layout.names]
         if len(parts) > 1 or (parts and parts[0].layout.has_repeats):
             pending[len(merged)] = parts
-            row_count += sum(map(len, parts))
+            for part in parts:
+                row_count += len(part.layout.names)
         merged.append(parts[0] if parts else NO_TOTALS)
         if row_count > _ROWS_PER_PASS:
             _merge_pending(pending, merged, across_ranks=across_ranks)

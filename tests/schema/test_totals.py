@@ -1,14 +1,16 @@
 """The merge of arrays gives what `Total.merge` gives, one value at a time."""
 
 import math
+from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distlog.schema.merging import may_fold
 from distlog.schema.rows import REDUCTIONS
 from distlog.schema.totals import Totals, merge_totals, results_of
-from distlog.schema.values import Total, merge_by_name
+from distlog.schema.values import STORED_REDUCTIONS, Total, merge_by_name
 
 NUMBERS = (0.1, -2.5, 1e308, 3, -7, 2**52 + 1, 2**53 + 1, -(10**30), math.inf, -math.inf, math.nan)
 FIELDS = st.tuples(st.sampled_from(NUMBERS), st.sampled_from((1, 3, 0.5)), st.integers(0, 2))
@@ -37,6 +39,29 @@ def test_arrays_merge_to_the_same_bits_and_types_as_single_totals(groups):
         assert {key: (one.weight, one.rank) for key, one in totals.to_dict().items()} == {
             key: (one.weight, one.rank) for key, one in expected.items()
         }
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_key_merges_to_the_same_bits_beside_keys_of_all_reductions(seed):
+    """Without those keys, the work for their reductions is skipped."""
+    random = Random(seed)
+    reductions = random.sample(STORED_REDUCTIONS, random.randint(1, 2))
+    numbers = NUMBERS if seed % 2 else NUMBERS[:2]
+
+    def totals(reductions, prefix, rank):
+        return {
+            f"{prefix}{r}": Total(r, random.choice(numbers), random.choice((1, 3)), rank) for r in reductions
+        }
+
+    alone = [totals(reductions, "a", rank) | totals(reductions, "b", rank) for rank in range(3)]
+    others = [totals(STORED_REDUCTIONS, "c", rank) | {"n": Total("sum", 1, 1, rank)} for rank in range(3)]
+    groups = alone, map(dict.__or__, alone, others)
+    few, all_keys = (
+        merge_totals([[*map(Totals.from_dict, group)]], across_ranks=True)[0] for group in groups
+    )
+
+    assert few.arrays == all_keys.select({*few.layout.names}).arrays
+    assert repr(results_of([few])[0]) == repr(dict([*results_of([all_keys])[0].items()][: len(few)]))
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
