@@ -5,18 +5,20 @@ on its own, and a reader joins the points whose steps overlap. So that such a jo
 folded within aligned ranges of `every * 2**k` steps.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
-from operator import attrgetter
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice, repeat
+from operator import attrgetter, concat, iadd
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import structs
 
 from distlog.schema.entries import Entry, Histograms, Points, RawEvent, RecordedSteps, Scalars, Step
-from distlog.schema.rank_losses import fold_rank_losses, join_rank_losses
-from distlog.schema.rank_values import MIN_PACKED_RANKS, join_ranks
+from distlog.schema.rank_losses import fold_rank_losses, has_losses, join_rank_losses
+from distlog.schema.rank_values import MIN_PACKED_RANKS, RankValues, join_ranks
 from distlog.schema.sample_block import SampleBlock
-from distlog.schema.totals import merge_totals
+from distlog.schema.totals import Totals, merge_totals
 from distlog.schema.values import Histogram, merge_by_name
 from distlog.utils.gil import MANY_RANKS, share_gil
 
@@ -25,7 +27,8 @@ FOLDING_NOTE = "so neighbouring steps are being folded into wider points, whose 
 _ENTRY_BYTES, _NAMED_VALUE_BYTES, _BUCKET_BYTES, _TIME_BYTES = 500, 80, 50, 36
 _PACKED_BYTES = 12  # for a packed time, with its share of the list of ranks
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
-_merged_fields = attrgetter("wall_time", "histograms", "times", "gauges", "host_times", "folded_from")
+_ranks = attrgetter("ranks")
+_fields = attrgetter("wall_time", "histograms", "times", "gauges", "host_times", "folded_from")
 
 
 def merge_steps(groups: Iterable[Sequence[Step]]) -> list[Step]:
@@ -35,37 +38,57 @@ def merge_steps(groups: Iterable[Sequence[Step]]) -> list[Step]:
         share_gil(count)
         if len(ordered) > 1:  # merging all steps at once is faster, but would hold the GIL for too long
             return [step for parts in ordered for step in merge_steps([parts])]
-    totals = merge_totals(([part.totals for part in parts] for parts in ordered), across_ranks=True)
-    merged = []
-    for parts, own_totals in zip(ordered, totals, strict=True):
-        if len(parts) == 1:
-            merged += parts
-            continue
-        ranks, counts = list[int](), []
-        for part in parts:
-            ranks += part.ranks
-            counts.append(len(part.ranks))
-        order = None
-        if (sorted_ranks := sorted(ranks)) != ranks:  # a leader sent some of its ranks earlier than others
-            order = np.argsort(ranks, kind="stable")
-        wall_times, histograms, times, gauges, host_times, firsts = zip(
-            *map(_merged_fields, parts), strict=True
-        )
-        merged.append(
-            Step(
-                parts[0].step,
-                max(wall_times),
-                sorted_ranks,
-                own_totals,
-                merge_by_name(histograms) if any(histograms) else {},
-                join_ranks(times, counts, order),
-                join_ranks(gauges, counts, order),
-                join_ranks(host_times, counts, order),
-                min({*firsts} - {None}, default=None),
-                rank_losses=join_rank_losses(parts),
-            )
-        )
+    totals = iter(merge_totals(([part.totals for part in parts] for parts in ordered), across_ranks=True))
+    merged: list[Step] = []
+    # Nearly every step comes in the same parts as the step before.
+    for senders, same in groupby(ordered, lambda parts: [*map(_ranks, parts)]):
+        own_totals = [*islice(totals, len(steps := [*same]))]
+        merged += chain(*steps) if len(senders) == 1 else _merge_alike(steps, senders, own_totals)
     return merged
+
+
+def _merge_alike(steps: list[list[Step]], senders: list[list[int]], totals: list[Totals]) -> Iterator[Step]:
+    """Merge steps whose parts all have the ranks in `senders`. Each field is merged for all steps at once."""
+    parts, counts = [*chain(*steps)], [*map(len, senders)]
+    ranks: list[int] = functools.reduce(iadd, senders, [])
+    # They are out of order only if a leader sent some of its ranks earlier than others.
+    order = None if (sorted_ranks := sorted(ranks)) == ranks else np.argsort(ranks, kind="stable")
+
+    def by_step(values: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+        return zip(*[iter(values)] * len(senders), strict=True)
+
+    def join(mappings: Sequence[Mapping[str, RankValues]]) -> Iterable[dict[str, RankValues]]:
+        if order is None and len(ranks) < MIN_PACKED_RANKS and len({*map(tuple, mappings)}) == 1:
+            return _concatenate_lists(mappings, len(senders))
+        return [join_ranks(of_step, counts, order) for of_step in by_step(mappings)]
+
+    wall_times, histograms, times, gauges, host_times, firsts = zip(*map(_fields, parts), strict=True)
+    folded_from: Iterable[int | None] = repeat(None)
+    if {*firsts} != {None}:
+        folded_from = [min({*of_step} - {None}, default=None) for of_step in by_step(firsts)]
+    return map(
+        Step,
+        [of_step[0].step for of_step in steps],
+        map(max, by_step(wall_times)),
+        repeat(sorted_ranks),
+        totals,
+        [merge_by_name(of_step) if any(of_step) else {} for of_step in by_step(histograms)],
+        join(times),
+        join(gauges),
+        join(host_times),
+        folded_from,
+        map(join_rank_losses, steps) if has_losses(parts) else [{} for _ in steps],
+    )
+
+
+def _concatenate_lists(mappings: Sequence[Mapping[str, Any]], senders: int) -> list[dict[str, RankValues]]:
+    """As `join_ranks` for each step, if all parts have lists under the same names, in the same order."""
+    names, steps = [*mappings[0]], range(len(mappings) // senders)
+    if not names:
+        return [{} for _ in steps]
+    by_sender = ([one for part in mappings[i::senders] for one in part.values()] for i in range(senders))
+    joined = iter(functools.reduce(lambda left, right: [*map(concat, left, right)], by_sender))
+    return [dict(zip(names, joined, strict=False)) for _ in steps]
 
 
 def may_fold(first: int, last: int, step: int, every: int) -> bool:
@@ -138,6 +161,8 @@ def size_of(entry: Entry) -> int:
         return _ENTRY_BYTES + entry.totals.size + times + histograms + losses
     if isinstance(entry, Points):
         return _ENTRY_BYTES + entry.totals.size
+    if isinstance(entry, Scalars):
+        return _ENTRY_BYTES // 2 + _NAMED_VALUE_BYTES * len(entry.values)
     if isinstance(entry, Histograms):
         return size_of_histograms(entry.values)
     if isinstance(entry, RawEvent):

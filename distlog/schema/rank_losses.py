@@ -7,7 +7,7 @@ search for spikes, and are not stored.
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -44,6 +44,12 @@ def rank_losses_of(step: Step) -> dict[str, bytes]:
     if step.folded_from is not None:  # only a mean over several steps can be compared with single steps
         losses = {key: at for key, at in losses.items() if totals.layout.reduces[at] == MEAN}
     return {key: record_of(totals, at, step.ranks[0]) for key, at in losses.items()}
+
+
+def has_losses(parts: Sequence[Step]) -> bool:
+    """False if `rank_losses_of` finds nothing in any of the parts. This is much faster than calling it."""
+    layouts = {part.totals.layout for part in parts}
+    return any(training_keys(layout).losses for layout in layouts) or any(p.rank_losses for p in parts)
 
 
 def join_rank_losses(parts: Iterable[Step]) -> dict[str, bytes]:
