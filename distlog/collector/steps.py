@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from distlog.collector.ranks import RankTable
 from distlog.schema.collectives import to_spans
@@ -27,6 +27,13 @@ _MAX_RELEASED_BYTES = 4 << 20  # at a time, so that the links are served in betw
 Value = TypeVar("Value", Total, Histogram)
 
 
+class _WaitingStep(Struct, gc=False):
+    parts: list[Step]
+    size: int
+    arrival: float
+    end: float  # as a wall time on rank 0's clock
+
+
 class UnrecordedSteps:
     """Merges the ranks' entries before they are recorded. A reader merges those that come later."""
 
@@ -35,20 +42,20 @@ class UnrecordedSteps:
         self.last_recorded = -1
         self.size = 0
         self.oldest_wall_time = math.inf  # when the oldest waiting step ended
-        self._parts = defaultdict[tuple[int, int], list[Step]](list)  # by their first and last step
-        self._sizes = defaultdict[tuple[int, int], int](int)
-        self._arrivals: dict[tuple[int, int], float] = {}
-        self._ends: dict[tuple[int, int], float] = {}  # as wall times on rank 0's clock
+        self._waiting: dict[tuple[int, int], _WaitingStep] = {}  # by their first and last step
 
     def add(self, part: Step, clock_lead: float = 0) -> None:
         """`clock_lead` is how far the sender's clock is known to be ahead of rank 0's."""
-        steps, size = (part.first_step, part.step), size_of(part)
-        self._parts[steps].append(part)
-        self._arrivals.setdefault(steps, time.monotonic())
-        self._ends[steps] = min(self._ends.get(steps, math.inf), part.wall_time - clock_lead)
-        self.oldest_wall_time = min(self.oldest_wall_time, self._ends[steps])
-        self._sizes[steps] += size
+        steps, size, end = (part.first_step, part.step), size_of(part), part.wall_time - clock_lead
+        if (waiting := self._waiting.get(steps)) is None:
+            waiting = self._waiting[steps] = _WaitingStep([], 0, time.monotonic(), math.inf)
+        waiting.parts.append(part)
+        waiting.size += size
         self.size += size
+        if end < waiting.end:
+            waiting.end = end
+        if end < self.oldest_wall_time:
+            self.oldest_wall_time = end
 
     def release(self, first_unsent: float, ended_by: float = -math.inf) -> list[Step]:
         """Return the steps that are complete or have waited long enough, and all that begin before those.
@@ -58,20 +65,19 @@ class UnrecordedSteps:
         arrived_by = (
             math.inf if self.size > threads.LIMIT_BYTES // 2 else time.monotonic() - RECORD_WAIT_SECONDS
         )
-        due = (
+        due = [
             last
-            for (first, last), at in self._arrivals.items()
-            if last < first_unsent or at < arrived_by or self._ends[first, last] < ended_by
-        )
+            for (_, last), waiting in self._waiting.items()
+            if last < first_unsent or waiting.arrival < arrived_by or waiting.end < ended_by
+        ]
         self.last_recorded, groups = max(self.last_recorded, *due, -1), []
-        for first, last in sorted(self._parts):
+        for first, last in sorted(self._waiting):
             if first > self.last_recorded:
                 break
-            self.last_recorded = max(self.last_recorded, last)
-            groups.append(self._parts.pop((first, last)))
-            self.size -= self._sizes.pop((first, last))
-            del self._arrivals[first, last], self._ends[first, last]
-        self.oldest_wall_time = min(self._ends.values(), default=math.inf)
+            self.last_recorded, waiting = max(self.last_recorded, last), self._waiting.pop((first, last))
+            groups.append(waiting.parts)
+            self.size -= waiting.size
+        self.oldest_wall_time = min([waiting.end for waiting in self._waiting.values()], default=math.inf)
         return merge_steps(groups)
 
     def note_if_changed(self, ranks: RankTable) -> list[RecordedSteps]:
@@ -112,10 +118,11 @@ class UnpublishedSteps:
         timed_out = now - self._waiting_since[1] > STEP_TIMEOUT_SECONDS
         released, room = [], _MAX_RELEASED_BYTES
         while heap and room > 0:
-            group, last = [], heap[0][0]
+            group, parts, size, last = [], [], 0, heap[0][0]
             while heap and heap[0][0] <= last:  # a folded step joins all the steps that it spans
-                group.append(heapq.heappop(heap))
-                last = max(last, group[-1][-1].step)
+                group.append(item := heapq.heappop(heap))
+                parts.append(item[3])
+                size, last = size + item[2], max(last, item[3].step)
             # Ranks that train together are never two steps apart, however long one of them evaluates. If
             # every rank has ended the step, its values are only waiting for a GPU.
             gives_up = timed_out and first_unended <= last <= self._highest_step - 2
@@ -123,10 +130,9 @@ class UnpublishedSteps:
                 for item in group:
                     heapq.heappush(heap, item)
                 break
-            size = sum(item[2] for item in group)
             self._size, room = self._size - size, room - size
             self.last_released = max(self.last_released, last)
-            released.append([item[-1] for item in group])
+            released.append(parts)
         self.has_more = room <= 0
         if self._size > threads.LIMIT_BYTES:
             self._fold()
