@@ -1,5 +1,6 @@
 """Turns merged steps into the points that sinks plot: logged values, throughput, phase times, system use."""
 
+import functools
 import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -42,15 +43,17 @@ class Curves:
         self, steps: list[Step], timings: Timings, wall_times: Mapping[int, float], rates: list[Points]
     ) -> Iterator[Points | Scalars | Histograms]:
         """Add steps that are later than all before. `wall_times` has an item for each step of `timings`."""
-        for point in self._values.add(Points(step.step, step.wall_time, step.totals) for step in steps):
-            self._last_steps.add(point)
-            yield point
+        values = self._values.add([Points(step.step, step.wall_time, step.totals) for step in steps])
+        self._last_steps.add(values)
+        yield from values
         yield from self._histograms(steps)
         yield from self._throughput(self._rates.add(rates))
-        points = [*self._phases.add_timings(timings, wall_times, own_work_of(timings))]
+        points = self._phases.add_timings(timings, wall_times, own_work_of(timings))
         if timings.host_seconds is not None:
             points += self._host_phases.add_timings(timings.on_host_clock(), wall_times)
-        yield from map(self._without_user_keys, points)
+        # Few users log a key with the name of such a curve, so all the points are tested together first.
+        is_clash = not self._user_keys.isdisjoint(self._phases.tags | self._host_phases.tags)
+        yield from map(self._without_user_keys, points) if is_clash else points
 
     def add_late(self, step: Step) -> Iterator[Points | Histograms]:
         """Add data that some ranks sent after their step was emitted. Keys with a newer point are dropped."""
@@ -58,7 +61,7 @@ class Curves:
         last_steps = self._last_steps.by_key()
         kept = {key for key in step.totals.layout.names if last_steps.get(key, -1) < step.step}
         if self._every == 1 and kept:
-            self._last_steps.add(point := Points(step.step, step.wall_time, step.totals.select(kept)))
+            self._last_steps.add([point := Points(step.step, step.wall_time, step.totals.select(kept))])
             yield point
 
     def add_sample(self, sample: Sample, is_reporting: Callable[[int], bool]) -> Iterator[Scalars]:
@@ -95,9 +98,9 @@ class Curves:
         """Yield the steps' histograms, without the keys that already have one at that step or a later one."""
         last_steps = self._last_histogram_steps
         for step in steps:
-            if kept := {
-                key: one for key, one in step.histograms.items() if last_steps.get(key, -1) < step.step
-            }:
+            if step.histograms and (
+                kept := {k: one for k, one in step.histograms.items() if last_steps.get(k, -1) < step.step}
+            ):
                 last_steps.update(dict.fromkeys(kept, step.step))
                 yield Histograms(step.step, step.wall_time, kept)
 
@@ -116,11 +119,13 @@ class _LastSteps:
         self._by_key: dict[str, int] = {}
         self._by_layout: dict[Layout, int] = {}  # newer than `_by_key`, and oldest first
 
-    def add(self, point: Points) -> None:
-        self._by_layout.pop(point.totals.layout, None)
-        self._by_layout[point.totals.layout] = point.step
-        if len(self._by_layout) > CACHED_LAYOUTS:
-            self.by_key()
+    def add(self, points: Iterable[Points]) -> None:
+        by_layout = self._by_layout
+        for point in points:
+            by_layout.pop(point.totals.layout, None)
+            by_layout[point.totals.layout] = point.step
+            if len(by_layout) > CACHED_LAYOUTS:
+                self.by_key()
 
     def by_key(self) -> dict[str, int]:
         for layout, step in self._by_layout.items():
@@ -183,19 +188,20 @@ class _ValueWindow(_Window[Points]):
         self._size = 0
         self._last_steps, self._wall_times = _LastSteps(), dict[int, float]()
 
-    def add(self, points: Iterable[Points]) -> Iterator[Points]:
+    def add(self, points: Iterable[Points]) -> list[Points]:
+        if self._every == 1:
+            return [point for point in points if point.totals.layout.names]
+        ended = []
         for point in points:
-            if self._every == 1:
-                yield from [point] if point.totals else []
-                continue
-            yield from self._begin_step(point.step, point.wall_time)
+            ended += self._begin_step(point.step, point.wall_time)
             self._parts.append(point.totals)
             self._size += 200 + point.totals.size
             if self._size > _MAX_UNMERGED_BYTES:
                 self._parts, self._size = merge_totals([self._parts]), 0
-            self._last_steps.add(point)
+            self._last_steps.add([point])
             self._wall_times[point.step] = point.wall_time
-            yield from self._end_step()
+            ended += self._end_step()
+        return ended
 
     def flush(self) -> list[Points]:
         (totals,), keys = merge_totals([self._parts]), defaultdict[int, set[str]](set)
@@ -211,56 +217,69 @@ class _PhaseWindow(_Window[Scalars]):
 
     def __init__(self, every: int, world_size: int, prefix: str) -> None:
         super().__init__(every)
+        self.tags = {f"{prefix}/slowest_rank"}  # of all the points that it may have emitted
         self._prefix = prefix
         self._sums = defaultdict[str, Floats](lambda: np.zeros(world_size))
         self._counts, self._own_work = np.zeros(world_size), np.zeros(world_size)
 
     def add_timings(
         self, timings: Timings, wall_times: Mapping[int, float], own_work: Floats | None = None
-    ) -> Iterator[Scalars]:
+    ) -> list[Scalars]:
         """With `own_work`, which is by step and rank, the points also name the rank that has most of it."""
         own_work = np.zeros(timings.seconds.shape[:2]) if own_work is None else np.fmax(own_work, 0)
-        if self._every > 1:
-            ranks = np.array(timings.ranks)
-            for step, seconds, own in zip(timings.steps, timings.seconds, own_work, strict=True):
-                yield from self._begin_step(step, wall_times[step])
-                self._counts[ranks] += seconds[:, 0] >= 0  # NaN if the rank did not finish the step
-                self._own_work[ranks] += own
-                for phase, by_rank in zip(timings.phases, np.fmax(seconds.T, 0), strict=True):
-                    self._sums[phase][ranks] += by_rank
-                yield from self._end_step()
-        elif timings.steps:
+        self.tags.update(_phase_tags(self._prefix, timings.phases))
+        if self._every == 1 and timings.steps:
             points = _phase_points(self._prefix, timings.ranks, timings.phases, timings.seconds, own_work)
-            for step, values in zip(timings.steps, points, strict=True):
-                yield Scalars(step, wall_times[step], values)
+            return [*map(Scalars, timings.steps, map(wall_times.__getitem__, timings.steps), points)]
+        ranks, ended = np.array(timings.ranks), []
+        for step, seconds, own in zip(timings.steps, timings.seconds, own_work, strict=True):
+            ended += self._begin_step(step, wall_times[step])
+            self._counts[ranks] += seconds[:, 0] >= 0  # NaN if the rank did not finish the step
+            self._own_work[ranks] += own
+            for phase, by_rank in zip(timings.phases, np.fmax(seconds.T, 0), strict=True):
+                self._sums[phase][ranks] += by_rank
+            ended += self._end_step()
+        return ended
 
     def flush(self) -> list[Scalars]:
         if not len(ranks := np.flatnonzero(self._counts)):
             return []
         means = np.array([*self._sums.values()]).T[ranks] / self._counts[ranks, None]
         own_work = self._own_work[ranks] / self._counts[ranks]
-        (values,) = _phase_points(self._prefix, ranks.tolist(), list(self._sums), means[None], own_work[None])
+        (values,) = _phase_points(self._prefix, ranks.tolist(), (*self._sums,), means[None], own_work[None])
         self._sums.clear()
         self._counts[:] = self._own_work[:] = 0
         return [Scalars(self._last_step, self._last_wall_time, values)]
 
 
 def _phase_points(
-    prefix: str, ranks: Sequence[int], phases: Sequence[str], seconds: Floats, own_work: Floats
-) -> Iterator[dict[str, Number]]:
-    """For each step, yield the min, median and max over ranks of every phase's time, and the slowest rank."""
+    prefix: str, ranks: Sequence[int], phases: tuple[str, ...], seconds: Floats, own_work: Floats
+) -> list[dict[str, Number]]:
+    """For each step, return the min, median and max over ranks of every phase, and the slowest rank."""
     wall = seconds.sum(axis=2)
     ordered = np.concatenate([seconds.swapaxes(1, 2), wall[:, None]], axis=1)  # by step, phase and rank
     ordered.sort()  # a missing rank is NaN, which sorts last
-    last, rows = (wall >= 0).sum(axis=1) - 1, np.arange(len(seconds))
-    least, lower, upper, most = (ordered[rows, :, at] * 1e3 for at in (0, last // 2, (last + 1) // 2, last))
-    spreads = np.dstack([least, (lower + upper) / 2, most])
-    phase_occurred = np.repeat(spreads[:, :, 2] > 0, 3, axis=1).tolist()
+    counts = (wall >= 0).sum(axis=1).tolist()
+    # The lowest, the two middle and the highest of the ranks that finished each step.
+    positions = [(0, (count - 1) // 2, count // 2, count - 1) for count in counts]
+    if len({*counts}) == 1:
+        picked = ordered.take(positions[0], axis=2) * 1e3
+    else:
+        picked = np.take_along_axis(ordered, np.array(positions)[:, None], axis=2) * 1e3
+    picked[:, :, 1] = (picked[:, :, 1] + picked[:, :, 2]) / 2
+    spreads = picked.take((0, 1, 3), axis=2).reshape(len(counts), -1).tolist()
+    occurred = (picked[:, :, 3] > 0).repeat(3, axis=1).tolist()
+    tags, slowest_tag = _phase_tags(prefix, phases), f"{prefix}/slowest_rank"
+    slowest, most_work = own_work.argmax(axis=1).tolist(), own_work.max(axis=1).tolist()
+    points = []
+    for row, values in enumerate(spreads):
+        points.append(point := dict(compress(zip(tags, values, strict=True), occurred[row])))
+        if counts[row] > 1 and most_work[row] > 0:
+            point[slowest_tag] = ranks[slowest[row]]
+    return points
+
+
+@functools.lru_cache(64)
+def _phase_tags(prefix: str, phases: tuple[str, ...]) -> tuple[str, ...]:
     names = ["step (phase)" if phase == "step" else phase for phase in phases]  # "step" is the whole step
-    tags = [f"{prefix}/{phase}/{label}" for phase in (*names, "step") for label in _STATISTICS]
-    slowest, has_work = own_work.argmax(axis=1).tolist(), own_work.max(axis=1) > 0
-    for row, values in enumerate(spreads.reshape(len(seconds), -1).tolist()):
-        point = dict(compress(zip(tags, values, strict=True), phase_occurred[row]))
-        if last[row] > 0 and has_work[row]:
-            point[f"{prefix}/slowest_rank"] = ranks[slowest[row]]
-        yield point
+    return tuple(f"{prefix}/{phase}/{label}" for phase in (*names, "step") for label in _STATISTICS)
