@@ -23,7 +23,7 @@ _RETRY_SECONDS = 0.3
 _UNRESPONSIVE_SECONDS = 10.0
 _Point = Points | Histograms
 _Media = Media | MediaPart
-_Shared = Step | Points | _Media  # these are immutable, so a sink needs no copy of them
+_IMMUTABLE = frozenset({Step, Points, Media, MediaPart})  # a sink needs no copy of these
 _decode = codec.decoder(list[Entry])
 
 
@@ -43,6 +43,7 @@ class SinkWorker:
         self._sink = sink
         self._every = every
         self.on_disk = on_disk
+        self._shared_types = _IMMUTABLE | {Scalars} if on_disk else _IMMUTABLE
         self.max_values: int | None = None  # in one batch, unless a single entry has more
         self._warn_once = warn_once
         self._dropped = self._failed = 0  # two counters, because different threads update them
@@ -161,11 +162,12 @@ class SinkWorker:
         return True
 
     def _write(self, entries: list[Entry]) -> None:
-        """Give the sink its own copy of the entries. distlog's own sinks share the immutable arrays."""
-        others = [entry for entry in entries if not isinstance(entry, _Shared)]
-        # Encoding also escapes text that is not valid UTF-8.
-        copies = iter(_decode(mask_secret_urls(codec.encode(others))))
-        entries = [entry if isinstance(entry, _Shared) else next(copies) for entry in entries]
+        """Give the sink its own copy of the entries. distlog's own sinks share the arrays and the curves."""
+        shared = self._shared_types
+        if others := [entry for entry in entries if type(entry) not in shared]:
+            # Encoding also escapes text that is not valid UTF-8.
+            copies = iter(_decode(mask_secret_urls(codec.encode(others))))
+            entries = [entry if type(entry) in shared else next(copies) for entry in entries]
         if not self.on_disk and (points := [entry.totals for entry in entries if isinstance(entry, Points)]):
             results = iter(results_of(points))
             entries = [

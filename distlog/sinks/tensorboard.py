@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tensorboardX import summary
 from tensorboardX.proto import layout_pb2
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -80,7 +79,8 @@ class TensorBoardSink:
             if layout:
                 events += _points_events(list(group), layout)  # type: ignore[arg-type]
             else:
-                events += [event.SerializeToString() for entry in group for event in self._events(entry)]
+                for entry in group:
+                    events += self._events(entry)
         events += [event.SerializeToString() for event in self._config.update(entries)]
         if events:
             events += [event.SerializeToString() for event in self._layout.update(entries)]
@@ -90,14 +90,19 @@ class TensorBoardSink:
     def close(self) -> None:
         """Do nothing, because the file is open only during a write."""
 
-    def _events(self, entry: Entry) -> Iterator[Any]:
+    def _events(self, entry: Entry) -> list[bytes]:
+        if type(entry) is Scalars:  # distlog's own curves, which have the same tags in step after step
+            try:
+                return [_scalars_event(entry)]
+            except (OverflowError, struct.error):
+                pass  # `scalar_summary` writes such a value as infinite
         if not isinstance(entry, Media):
-            yield from _to_events(entry)
-            return
+            return [event.SerializeToString() for event in _to_events(entry)]
         # A tag holds one type of data, and one item for each step.
         tag = f"{entry.name}/{entry.kind}" if self._is_curve(entry.name) else entry.name
         tag += f"/#{entry.index + 1}" if entry.index else ""
-        yield Event(step=entry.step, wall_time=entry.wall_time, summary=media_summary(tag, entry))
+        event = Event(step=entry.step, wall_time=entry.wall_time, summary=media_summary(tag, entry))
+        return [event.SerializeToString()]
 
 
 def scalar_summary(values: dict[str, Number]) -> Any:
@@ -129,22 +134,47 @@ def _points_events(points: list[Points], layout: Layout) -> list[bytes]:
     template, positions = _summary_template(layout)
     with np.errstate(over="ignore"):
         values = to_rows([point.totals for point in points]).float_results().astype("<f4")
-    summaries = np.tile(template, (len(points), 1))
-    summaries[:, positions] = values.view(np.uint8).reshape(len(points), -1)
-    # Concatenating serialized messages merges their fields.
-    heads = (Event(step=point.step, wall_time=point.wall_time).SerializeToString() for point in points)
-    return [head + row.tobytes() for head, row in zip(heads, summaries, strict=True)]
+    summaries, size = bytearray(template) * len(points), len(template)
+    rows = np.frombuffer(summaries, np.uint8).reshape(len(points), size)
+    rows[:, positions] = values.view(np.uint8).reshape(len(points), -1)
+    return [_event_head(point) + summaries[i * size : (i + 1) * size] for i, point in enumerate(points)]
+
+
+def _scalars_event(entry: Scalars) -> bytes:
+    """Serialize the event with one call of `struct`, which is several times faster than protobuf."""
+    pack, template = _scalars_template(tuple(entry.values))
+    fields = template.copy()
+    fields[2::2] = entry.values.values()
+    return _event_head(entry) + pack(*fields)
+
+
+def _event_head(point: Points | Scalars) -> bytes:
+    """The summary can be appended to this, because concatenating serialized messages merges their fields."""
+    head: bytes = Event(step=point.step, wall_time=point.wall_time).SerializeToString()
+    return head
+
+
+def _summary_pieces(tags: Sequence[str]) -> tuple[bytes, list[bytes]]:
+    """Return the start of a serialized `Event` with only a summary, and what precedes each float32 in it."""
+    prefixes = [*map(_serialized_prefix, tags)]
+    body = bytes(4).join([*prefixes, b""])
+    return Event(summary=Summary.FromString(body)).SerializeToString().removesuffix(body), prefixes
 
 
 @functools.lru_cache(16)
-def _summary_template(layout: Layout) -> tuple[NDArray[np.uint8], Ints]:
+def _summary_template(layout: Layout) -> tuple[bytes, Ints]:
     """Return a serialized `Event` with only a summary of these keys, and the offsets of its values' bytes."""
-    pieces = [_serialized_prefix(name) + bytes(4) for name in layout.names]
-    event = Event(summary=Summary.FromString(b"".join(pieces))).SerializeToString()
-    ends = np.cumsum([*map(len, pieces)])
-    return np.frombuffer(event, np.uint8), np.add.outer(
-        len(event) - ends[-1] + ends, np.arange(-4, 0)
-    ).ravel()
+    start, prefixes = _summary_pieces(layout.names)
+    ends = len(start) + np.cumsum([len(prefix) + 4 for prefix in prefixes])
+    return start + bytes(4).join([*prefixes, b""]), np.add.outer(ends, np.arange(-4, 0)).ravel()
+
+
+@functools.lru_cache(64)
+def _scalars_template(tags: tuple[str, ...]) -> tuple[Callable[..., bytes], list[Any]]:
+    """Return a function that packs such an event, and its arguments, with 0 in place of each value."""
+    start, prefixes = _summary_pieces(tags)
+    packer = struct.Struct(f"<{len(start)}s" + "".join(f"{len(prefix)}sf" for prefix in prefixes))
+    return packer.pack, [start, *(field for prefix in prefixes for field in (prefix, 0))]
 
 
 def _to_events(entry: Entry) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import sys
 import time
 import urllib.parse
 import urllib.request
+from random import Random
 from unittest.mock import Mock
 
 import pytest
@@ -19,12 +20,14 @@ from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event
 
 import distlog
-from distlog.schema.entries import RawEvent, Scalars
+from distlog.formats.event_files import frame_event
+from distlog.schema.entries import Points, RawEvent, Scalars
 from distlog.schema.media import Media
-from distlog.sinks.tensorboard import TensorBoardSink
+from distlog.schema.values import Total
+from distlog.sinks.tensorboard import TensorBoardSink, scalar_summary
 from distlog.utils.files import AppendFile
 from tests.processes import free_port, run_ranks, started
-from tests.runs import events, eventually
+from tests.runs import as_totals, events, eventually
 
 LARGEST = 3.4028234663852886e38  # of float32
 ODD_VALUES = {
@@ -267,3 +270,22 @@ def test_a_classic_writers_own_layout_is_kept_beside_the_phases(sink, tmp_path):
     sink.write([times(5, "data/median")])
     sink.write([RawEvent(user_layout.SerializeToString())])
     assert layouts(tmp_path)[-1] == (5, ["losses", "data"])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_events_from_templates_have_the_bytes_that_protobuf_writes(tmp_path, seed):
+    random, entries, expected = Random(seed), [], b""
+    numbers = [0, -0.0, 3, 0.1, math.nan, math.inf, 1e300, *(random.random() for _ in range(30))]
+    tags = random.sample([*ODD_VALUES], seed)
+    for step in (0, 1, 127, 128, 2**40):
+        values, wall_time = {tag: random.choice(numbers) for tag in tags}, step * random.random()
+        entries.append(Scalars(step, wall_time, values))
+        if values and seed % 2:
+            totals = {tag: Total("sum", value, 1, 0) for tag, value in values.items()}
+            entries[-1] = Points(step, wall_time, as_totals(totals))
+        event = Event(step=step, wall_time=wall_time, summary=scalar_summary(values))
+        expected += frame_event(event.SerializeToString())
+
+    TensorBoardSink(tmp_path, tmp_path, "1").write(entries)
+
+    assert next(tmp_path.iterdir()).read_bytes().endswith(expected)
