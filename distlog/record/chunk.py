@@ -143,8 +143,8 @@ class Chunk:
         self._timing_blocks: list[TimingBlock] = []
         self._sample_rows: defaultdict[tuple[str, ...], bytearray] = defaultdict(bytearray)  # by metric names
 
-    def add(self, entries: Iterable[JournalEntry]) -> None:
-        """Raises ValueError if the entries do not fit together."""
+    def add(self, entries: Iterable[JournalEntry], *, is_from_file: bool = True) -> None:
+        """Raises ValueError if entries from a file do not fit together."""
         checked = len(self._totals)
         for entry in entries:
             if isinstance(entry, StepValues):
@@ -170,7 +170,8 @@ class Chunk:
                 self._recorded = entry
             else:
                 self._notes.append(entry)
-        check_decoded(self._totals[checked:])
+        if is_from_file:
+            check_decoded(self._totals[checked:])
 
     @property
     def notes(self) -> list[Note]:

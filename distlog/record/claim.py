@@ -108,7 +108,10 @@ def owns_folder(start: Start) -> bool:
 def _read_start(path: Path, size: int) -> bytes | None:
     """Return a file's first bytes, or None if it is missing. NFS would answer a plain stat from its cache."""
     try:
-        with path.open("rb", buffering=0) as file:
-            return file.read(size)
+        descriptor = os.open(path, os.O_RDONLY)  # cheaper than a file object, and every write calls this
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
     except FileNotFoundError:
         return None

@@ -6,6 +6,7 @@ Both forms can be added up over wider ranges of steps. `build_rollup` does that 
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,7 @@ from distlog.utils.gil import share_gil
 
 RankRanges = tuple[tuple[int, int], ...]  # a set of ranks, as half-open `(start, stop)` ranges
 SumsAndPeaks = tuple[NDArray[np.float32], NDArray[np.float32]]
+_Names = tuple[str, ...]
 
 
 class TimingBlock(Struct, frozen=True, tag="slab", rename={"gauge_values": "amounts"}, omit_defaults=True):
@@ -171,8 +173,7 @@ def pack_timings(steps: Sequence[Step], ranks: RankRanges, order: list[int] | No
     groups = defaultdict(list)
     for step in steps:
         if step.times and step.ranks:
-            phases = tuple(sorted({*step.times, *step.host_times}))
-            groups[phases, tuple(sorted(step.gauges)), bool(step.host_times)].append(step)
+            groups[_block_key(tuple(step.times), tuple(step.host_times), tuple(step.gauges))].append(step)
     for (phases, gauges, has_host_times), group in groups.items():
         count, columns = len(group[0].ranks), slice(None) if order is None else order
         clocks = [step.times for step in group] + [step.host_times for step in group if has_host_times]
@@ -185,6 +186,12 @@ def pack_timings(steps: Sequence[Step], ranks: RankRanges, order: list[int] | No
         numbers = [step.step for step in group]
         share_gil(count)
         yield TimingBlock(ranks, phases, gauges, dtype, numbers, packed, values.tobytes(), host)
+
+
+@lru_cache(64)
+def _block_key(phases: _Names, host_phases: _Names, gauges: _Names) -> tuple[_Names, _Names, bool]:
+    """Return what the steps of one block have in common."""
+    return tuple(sorted({*phases, *host_phases})), tuple(sorted(gauges)), bool(host_phases)
 
 
 def concat_timing_blocks(blocks: Iterable[TimingBlock]) -> list[TimingBlock]:

@@ -67,7 +67,7 @@ class RecordWriter:
         self._journal_size = self._journal.append(frame) + len(frame)
         # The entries are stored. No OSError may escape below, or the caller would retry and duplicate them.
         self._packer, self._pending_warnings = packer, []
-        self._chunk.add(packed)
+        self._chunk.add(packed, is_from_file=False)
         other_bytes = self._journal_size - self._chunk.value_bytes
         if other_bytes + _BYTES_PER_VALUE * self._chunk.value_count >= JOURNAL_BYTES:
             self._finish_chunk()
