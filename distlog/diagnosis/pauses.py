@@ -14,6 +14,7 @@ from distlog.schema.timings import Timings, concatenate_timings, pause_kind
 
 _USUAL_STEPS = 16  # a step is compared with the median of this many earlier ones, and of the new ones
 _MAX_NEW_STEPS = 32
+_MAX_SKIPPED_TIMES = 1 << 15  # with more, numpy's fixed costs no longer matter, and the copy would
 _MAX_DELAYS = 1024
 
 
@@ -37,21 +38,36 @@ class PauseFinder:
 
     def add(self, timings: Timings) -> Iterator[Pause]:
         timings = replace(timings, gauges={}, host_seconds=None)
-        for start in range(0, len(timings.steps) if timings.ranks else 0, _MAX_NEW_STEPS):
+        if not timings.ranks or self._skip_if_steady(timings):
+            return
+        for start in range(0, len(timings.steps), _MAX_NEW_STEPS):
             new = timings[start : start + _MAX_NEW_STEPS]
             joined = concatenate_timings([*self._recent, new])
             self._recent, self.rank_count = [joined[-_USUAL_STEPS:]], len(joined.ranks)
             yield from self._find(joined, len(joined.steps) - len(new.steps))
 
+    def _skip_if_steady(self, timings: Timings) -> bool:
+        """Pass over several blocks of steps at once, if none of them can have a pause."""
+        if len(timings.steps) <= _MAX_NEW_STEPS or timings.seconds.size > _MAX_SKIPPED_TIMES:
+            return False
+        joined = concatenate_timings([*self._recent, timings])
+        if not _is_steady(joined.phases, slowest(wall := joined.wall)):
+            return False
+        durations = mean(wall[-len(timings.steps) :])
+        for start in range(0, len(durations), _MAX_NEW_STEPS):  # so that the sum is rounded as in `_find`
+            self.time += float(durations[start : start + _MAX_NEW_STEPS].sum())
+        self._recent, self.rank_count = [joined[-_USUAL_STEPS:]], len(joined.ranks)
+        return True
+
     def _find(self, timings: Timings, first_new: int) -> Iterator[Pause]:
-        is_named = np.array([pause_kind(phase) is not None for phase in timings.phases])
         wall = timings.wall
         durations = np.nan_to_num(mean(wall[first_new:]))
         times = self.time + np.cumsum(durations) - durations
         self.time += float(durations.sum())
         longest_wall = slowest(wall)
-        if not is_named.any() and np.ptp(longest_wall) <= MIN_PAUSE_SECONDS / 4:
-            return  # a quick answer for most steps
+        if _is_steady(timings.phases, longest_wall):
+            return
+        is_named = np.array([pause_kind(phase) is not None for phase in timings.phases])
         named = timings.seconds[:, :, is_named].sum(axis=2)
         # The other ranks wait for a pause in the same step or in the next, and not always in `wait`.
         longest_named = np.nan_to_num(slowest(named))
@@ -74,6 +90,11 @@ class PauseFinder:
                 self.delays.append((step, float(delays[row])))
             if is_delay[row] and delays[row] > limit:
                 yield Pause(step, time, float(delays[row]), *_locate(timings, row, delays[row]))
+
+
+def _is_steady(phases: tuple[str, ...], longest_wall: Floats) -> bool:
+    """A quick answer for most steps: they have no phase for a pause, and take about equally long."""
+    return not any(map(pause_kind, phases)) and bool(np.ptp(longest_wall) <= MIN_PAUSE_SECONDS / 4)
 
 
 def _locate(timings: Timings, row: int, delay: float) -> tuple[str, tuple[int, ...]]:
