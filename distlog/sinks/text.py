@@ -19,6 +19,7 @@ from distlog.schema.entries import (
 from distlog.utils.files import AppendFile
 from distlog.utils.text import duration, format_count, format_number, format_ranks, milliseconds, one_line
 
+MetaEntry = Start | ConfigUpdate | RankInfo  # what `meta_lines` shows
 _MAX_PROGRESS_VALUES = 6
 _PHASE_ABBREVIATIONS = {"forward": "fwd", "backward": "bwd", "optimizer": "opt"}
 _RATE_FORMATS = {

@@ -36,7 +36,7 @@ from distlog.sinks.console import ConsoleSink
 from distlog.sinks.manager import SinkManager
 from distlog.sinks.resumed_window import missing_points
 from distlog.sinks.tensorboard import TensorBoardSink
-from distlog.sinks.text import TextSink, log_lines, meta_lines
+from distlog.sinks.text import MetaEntry, TextSink, log_lines, meta_lines
 from distlog.sinks.tracker_base import MAX_BATCH_VALUES, MediaUploader, RemoteSink
 from distlog.sinks.webhook import WebhookSink
 from distlog.transport.rendezvous import StoreFinder
@@ -117,7 +117,7 @@ class LocalChannel:
         sinks.add("the record's media", MediaWriter(record_file, record.claim), kinds=MediaPart, on_disk=True)
         sinks.add("the TensorBoard file", tensorboard, kinds=SinkEntry | RawEvent, on_disk=True)
         for name, text_sink in text_sinks.items():
-            sinks.add(name, text_sink, kinds=TextEntry, on_disk=True)
+            sinks.add(name, text_sink, kinds=MetaEntry if name == "meta.txt" else TextEntry, on_disk=True)
         if options.text_output and options.verbosity != "silent":
             stream = sys.__stderr__ if options.console_to_stderr else None
             console = ConsoleSink(stream, with_stacks=options.verbosity == "verbose")
