@@ -11,8 +11,6 @@ from msgspec import structs
 
 from distlog.collector.collector import Collector
 from distlog.collector.progress import Outcome
-from distlog.collector.ranks import RankTable
-from distlog.diagnosis.goodput import named_loss
 from distlog.record import writer
 from distlog.record.media import MediaWriter
 from distlog.record.writer import RecordWriter
@@ -26,7 +24,6 @@ from distlog.schema.entries import (
     SinkEntry,
     Start,
     StoredEntry,
-    Suspension,
     TextEntry,
 )
 from distlog.schema.media import Media, MediaPart
@@ -45,6 +42,7 @@ from distlog.transport.tree import Tree
 from distlog.utils.text import one_line, warn
 from distlog.utils.threads import Completion, Deadline, start_thread, waits_for_other_ranks
 from distlog.worker import launch_info, run_info
+from distlog.worker.heartbeats import HeartbeatWriter
 from distlog.worker.options import Options
 from distlog.worker.outcome import read_outcome
 
@@ -56,7 +54,6 @@ _MAX_QUEUED_BYTES = 8 << 20
 _RELAXED_OFFSET_SECONDS = 0.25
 _MAX_UNRECORDED_SECONDS = 1.0  # rank 0 skips no tick while a step this old waits for ranks
 _MAX_SUMMARY_SECONDS = 10.0
-_MAX_SUSPENDED_CPU_SHARE = 0.2
 _MIN_STALL_SECONDS = 5.0  # one pass of the collector can take a second in a wide job
 
 
@@ -128,9 +125,8 @@ class LocalChannel:
             if type(sink) is WebhookSink:  # dividing every logged value for it would take time from training
                 self._webhooks.append(sinks.add("the webhook", sink, kinds=Start | Finding | Heartbeat))
             elif isinstance(sink, RemoteSink):
-                sinks.add(
-                    f"the sink {type(sink).__name__}", sink, kinds=sink.kinds
-                ).max_values = MAX_BATCH_VALUES
+                worker = sinks.add(f"the sink {type(sink).__name__}", sink, kinds=sink.kinds)
+                worker.max_values = MAX_BATCH_VALUES
                 uploader = MediaUploader(sink, is_curve)
                 sinks.add(f"the media upload of {type(sink).__name__}", uploader, kinds=Media)
             else:
@@ -139,12 +135,9 @@ class LocalChannel:
         self._tasks = SimpleQueue[tuple[Callable[[], None], Completion] | None]()
         self._has_stopped = self._has_trained = self._has_ended_account = False
         self._posted_bytes = self._collected_bytes = 0  # different threads update them
-        self._next_heartbeat = Deadline(0)
-        self._open_step = open_step
-        self._last_pass = time.monotonic(), time.process_time(), start.start_step
-        self._stored_state: tuple[list[RankStatus], Finding | None, dict[str, float]] = [], None, {}
+        self._heartbeats = HeartbeatWriter(self._record, start.start_step, open_step)
         self._collector = Collector(
-            start, tree, sinks, options.hang_after, options.peak_flops, self._write_heartbeat
+            start, tree, sinks, options.hang_after, options.peak_flops, self._heartbeats.write
         )
         self.start, self.record_file, self.collector = start, record_file, self._collector
         self._thread = start_thread("collector", self._run)
@@ -203,7 +196,7 @@ class LocalChannel:
 
     def put_last_heartbeat(self, *, interrupted: bool) -> None:
         """Tell the record, the webhooks and the trackers how the run ends."""
-        self.sinks.put([Heartbeat(time.time(), *self._stored_state[:2], self._open_pauses(), interrupted)])
+        self.sinks.put([self._heartbeats.last_heartbeat(interrupted=interrupted)])
 
     def _submit(self, task: Callable[[], None]) -> Completion:
         self._tasks.put((task, done := Completion()))
@@ -235,34 +228,6 @@ class LocalChannel:
             self._collector.post(report)
         finally:
             self._collected_bytes = posted_bytes
-
-    def _write_heartbeat(self, ranks: RankTable, suspected_hang: Finding | None) -> None:
-        """Write a heartbeat to the run record to show that the job is alive. Skip it if the disk lags."""
-        self._note_suspension(ranks.states[0].status.step if 0 in ranks.states else 0)
-        if not self._next_heartbeat.left and not self._record.queue:
-            self._next_heartbeat = Deadline(writer.HEARTBEAT_SECONDS * 0.9)
-            previous = self._stored_state
-            self._stored_state = ranks.statuses(), suspected_hang, self._open_pauses()
-            unchanged = self._stored_state == previous
-            heartbeat = Heartbeat(time.time()) if unchanged else Heartbeat(time.time(), *self._stored_state)
-            self._record.put([heartbeat])
-
-    def _note_suspension(self, step: int) -> None:
-        """A call that holds the GIL also stops the collector, but it uses the CPU."""
-        (began, cpu_seconds, first_step), now, cpu_now = (
-            self._last_pass,
-            time.monotonic(),
-            time.process_time(),
-        )
-        self._last_pass = now, cpu_now, step
-        if now - began > _MIN_STALL_SECONDS and cpu_now - cpu_seconds < _MAX_SUSPENDED_CPU_SHARE * (
-            now - began
-        ):
-            self._record.put([Suspension(first_step, step, now - began)])
-
-    def _open_pauses(self) -> dict[str, float]:
-        """A step that never ends has no stored times, but it may hold the last checkpoint or evaluation."""
-        return {phase: seconds for phase, seconds in self._open_step().items() if named_loss(phase)}
 
     def _end_account(self, timeout: float, *, failing: bool) -> None:
         """Store when and how the attempt ended, and write the closing summary."""
