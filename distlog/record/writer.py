@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 from distlog.record import files
@@ -110,18 +110,19 @@ class RecordWriter:
     def _seal(self, attempt: int, number: int, chunk: Chunk, main: AppendFile, values: AppendFile) -> None:
         """Write a chunk's values and its segment, and then the entry in the main file that commits them."""
         table = chunk.columns()
-        contents, sizes = (table.names, chunk.step_table(), chunk.histograms, *table.groups), list[int]()
+        names_frame, sizes = encode_frame(table.names), list[int]()
+        others = map(encode_frame, (chunk.step_table(), chunk.histograms, *table.groups))
 
         def pieces() -> Iterator[bytes]:
-            for start in range(0, len(contents), _FRAMES_PER_WRITE):
-                frames = [*map(encode_frame, contents[start : start + _FRAMES_PER_WRITE])]
+            all_frames = chain([names_frame], others)
+            while frames := [*islice(all_frames, _FRAMES_PER_WRITE)]:
                 sizes.extend(map(len, frames))
                 yield b"".join(frames)
 
         first_offset = values.append(pieces(), sync=True)
         names, step_table, histograms, *offsets = accumulate(sizes[:-1], initial=first_offset)
         self._segments.write(Segment(attempt, number, number, "full"), chunk.per_rank_blocks())
-        digest = hashlib.sha256(encode_frame(table.names)).digest()[:16]
+        digest = hashlib.sha256(names_frame).digest()[:16]
         index = ValuesIndex(names, digest, table.starts, offsets, table.last_steps)
         histograms_offset = histograms if chunk.histograms else None
         sealed = SealedChunk(number, chunk.notes, chunk.steps, step_table, histograms_offset, values=index)
