@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import structs
 
 from distlog.schema.entries import Entry, Histograms, Points, RawEvent, RecordedSteps, Scalars, Step
-from distlog.schema.rank_losses import fold_rank_losses, has_losses, join_rank_losses
+from distlog.schema.rank_losses import fold_rank_losses, join_rank_losses_by_step
 from distlog.schema.rank_values import MIN_PACKED_RANKS, RankValues, join_ranks
 from distlog.schema.sample_block import SampleBlock
 from distlog.schema.totals import Totals, merge_totals
@@ -77,7 +77,7 @@ def _merge_alike(steps: list[list[Step]], senders: list[list[int]], totals: list
         join(gauges),
         join(host_times),
         folded_from,
-        map(join_rank_losses, steps) if has_losses(parts) else [{} for _ in steps],
+        join_rank_losses_by_step(steps),
     )
 
 

@@ -46,18 +46,24 @@ def rank_losses_of(step: Step) -> dict[str, bytes]:
     return {key: record_of(totals, at, step.ranks[0]) for key, at in losses.items()}
 
 
-def has_losses(parts: Sequence[Step]) -> bool:
-    """False if `rank_losses_of` finds nothing in any of the parts. This is much faster than calling it."""
-    layouts = {part.totals.layout for part in parts}
-    return any(training_keys(layout).losses for layout in layouts) or any(p.rank_losses for p in parts)
-
-
 def join_rank_losses(parts: Iterable[Step]) -> dict[str, bytes]:
     pieces = defaultdict(list)
     for part in parts:
         for key, records in rank_losses_of(part).items():
             pieces[key].append(records)
     return {key: b"".join(records) for key, records in pieces.items()}
+
+
+def join_rank_losses_by_step(steps: Sequence[Sequence[Step]]) -> list[dict[str, bytes]]:
+    """As `join_rank_losses` for each step's parts, but faster if they are single ranks with the same keys."""
+    kinds = {(part.totals.layout, len(part.ranks), part.folded_from) for parts in steps for part in parts}
+    if kinds != {(layout := steps[0][0].totals.layout, 1, None)}:
+        return [*map(join_rank_losses, steps)]
+    joined: list[dict[str, bytes]] = [{} for _ in steps]
+    for key, position in training_keys(layout).losses.items():
+        for records, parts in zip(joined, steps, strict=True):
+            records[key] = b"".join([record_of(part.totals, position, part.ranks[0]) for part in parts])
+    return joined
 
 
 @np.errstate(all="ignore")
