@@ -263,7 +263,7 @@ def _phase_points(
     # The lowest, the two middle and the highest of the ranks that finished each step.
     positions = [(0, (count - 1) // 2, count // 2, count - 1) for count in counts]
     if len({*counts}) == 1:
-        picked = ordered.take(positions[0], axis=2) * 1e3
+        picked = ordered[:, :, positions[0]] * 1e3
     else:
         picked = np.take_along_axis(ordered, np.array(positions)[:, None], axis=2) * 1e3
     picked[:, :, 1] = (picked[:, :, 1] + picked[:, :, 2]) / 2

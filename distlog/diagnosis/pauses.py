@@ -14,7 +14,7 @@ from distlog.schema.timings import Timings, concatenate_timings, pause_kind
 
 _USUAL_STEPS = 16  # a step is compared with the median of this many earlier ones, and of the new ones
 _MAX_NEW_STEPS = 32
-_MAX_SKIPPED_TIMES = 1 << 15  # with more, numpy's fixed costs no longer matter, and the copy would
+_MAX_SKIPPED_TIMES = 1 << 15  # in a larger batch, the extra copy would cost more than it saves
 _MAX_DELAYS = 1024
 
 

@@ -41,11 +41,11 @@ class Rows(NamedTuple):
 
     @property
     def has_integers(self) -> bool:
-        return True in self.is_integer.tobytes()
+        return True in _item_bytes(self.is_integer)
 
     def has_any(self, *codes: int) -> bool:
         """Whether any row has one of these reductions."""
-        return any(map(self.reduces.tobytes().__contains__, codes))
+        return any(map(_item_bytes(self.reduces).__contains__, codes))
 
     def select(self, rows: Ints) -> "Rows":
         large = self.large_integers
@@ -162,6 +162,11 @@ def merge_rows(rows: Rows, grouping: Grouping) -> Rows:
         if (may_be_rounded := sizes >= MAX_EXACT_INTEGER).any():
             _merge_exactly(rows, grouping.targets(np.arange(len(rows.values))), may_be_rounded, merged)
     return merged
+
+
+def _item_bytes(field: NDArray[Any]) -> bytes:
+    """Return the bytes of the items, or of the one item that the array repeats."""
+    return (field[:1] if is_repeated(field) else field).tobytes()
 
 
 def _is_all_nan(field: Floats) -> bool:
