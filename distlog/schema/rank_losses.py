@@ -7,7 +7,7 @@ search for spikes, and are not stored.
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -52,6 +52,18 @@ def join_rank_losses(parts: Iterable[Step]) -> dict[str, bytes]:
         for key, records in rank_losses_of(part).items():
             pieces[key].append(records)
     return {key: b"".join(records) for key, records in pieces.items()}
+
+
+def join_rank_losses_by_step(steps: Sequence[Sequence[Step]]) -> list[dict[str, bytes]]:
+    """As `join_rank_losses` for each step's parts, but faster if they are single ranks with the same keys."""
+    kinds = {(part.totals.layout, len(part.ranks), part.folded_from) for parts in steps for part in parts}
+    if kinds != {(layout := steps[0][0].totals.layout, 1, None)}:
+        return [*map(join_rank_losses, steps)]
+    joined: list[dict[str, bytes]] = [{} for _ in steps]
+    for key, position in training_keys(layout).losses.items():
+        for records, parts in zip(joined, steps, strict=True):
+            records[key] = b"".join([record_of(part.totals, position, part.ranks[0]) for part in parts])
+    return joined
 
 
 @np.errstate(all="ignore")
