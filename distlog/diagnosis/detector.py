@@ -151,10 +151,12 @@ class Detector:
         Only a large delay can begin, be found and end within so few steps, so this costs little without one.
         """
         first_new = bisect_right(views.measured.timings.steps, self._last_step)
-        for end in range(first_new + _STRIDE, len(views.measured), _STRIDE):
-            rows = slice(end - _STRIDE, end)
-            severity = np.maximum(views.measured.severity[rows], views.certain.severity[rows])
-            if ((severity >= LARGE_DELAY_SEVERITY).sum(axis=0) >= _STRIDE - 1).any() or self._stragglers:
+        ends = range(first_new + _STRIDE, len(views.measured), _STRIDE)
+        rows = slice(first_new, first_new + _STRIDE * len(ends))
+        severity = np.maximum(views.measured.severity[rows], views.certain.severity[rows])
+        is_large = (severity >= LARGE_DELAY_SEVERITY).reshape(len(ends), _STRIDE, severity.shape[1])
+        for end, most in zip(ends, is_large.sum(axis=1, dtype=np.uint8).max(axis=1).tolist(), strict=True):
+            if most >= _STRIDE - 1 or self._stragglers:
                 self._update_stragglers(views.rows(slice(end)))
 
     def take_findings(self, views: Views) -> list[Finding]:

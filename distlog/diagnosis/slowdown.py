@@ -43,6 +43,9 @@ def find_input_bound(work: Work, slow_ranks: set[int], *, rotating: bool) -> Det
     data = work.phase("data")[:, stage]
     if work.uses_past(stage) and work.timings.ranks[stage.start] in slow_ranks:
         data = work.typical("data", stage)[:, None]  # the rest is in the finding about that rank
+    # A quick answer for a fast loader: `loading` below is at most twice the longest wait.
+    if not (data[-_INPUT_WINDOWS[-1] :] >= MIN_LOST_SECONDS / _INPUT_WINDOWS[-1] / 3).any():
+        return None
     for window in (window for window in map(work.window, _INPUT_WINDOWS) if window <= len(work)):
         by_quarter = _by_quarter(data[-window:], rotating)
         wall = work.wall[-window:].reshape(4, -1).mean(axis=1)

@@ -102,20 +102,29 @@ def find_stragglers(work: Work, known_ranks: set[int]) -> list[Straggler]:
 
 
 def _possible_rules(work: Work, eligible: Mask) -> list[_Rule]:
-    """Return the rules for which some rank has enough slow steps, even if it finished only half of the steps.
+    """Return the rules for which some rank has enough slow steps.
 
     In a healthy job that is seldom any, and counting is much cheaper than applying a rule.
     """
 
     @cache
-    def most_slow_steps(severity: int) -> int:
-        return int(((work.severity >= severity).sum(axis=0, dtype=np.uint16) * eligible).max())
+    def most_slow_steps(severity: int, steps: int = LONGEST_WINDOW) -> int:
+        return int(((work.severity[-steps:] >= severity).sum(axis=0, dtype=np.uint16) * eligible).max())
+
+    @cache
+    def most_unfinished_steps() -> int:
+        return int(np.isnan(work.extra).sum(axis=0, dtype=np.uint16).max())
+
+    def has_enough(rule: _Rule) -> bool:
+        """The first test is enough in a quiet job, and many rules share its count."""
+        if most_slow_steps(severity := rule.severities.start) < rule.share * rule.steps / 2:
+            return False
+        return most_slow_steps(severity, rule.steps) >= rule.share * (rule.steps - most_unfinished_steps())
 
     return [
         rule
         for rule in _RULES
-        if most_slow_steps(rule.severities.start) >= rule.share * rule.steps / 2
-        if (work.lasts(rule.steps) if rule.must_last else rule.steps <= len(work))
+        if has_enough(rule) and (work.lasts(rule.steps) if rule.must_last else rule.steps <= len(work))
     ]
 
 

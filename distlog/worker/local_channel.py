@@ -154,6 +154,10 @@ class LocalChannel:
         return self._collector.is_relaxed and self._collector.unrecorded_seconds < _MAX_UNRECORDED_SECONDS
 
     @property
+    def may_sample_sparsely(self) -> bool:
+        return self._collector.is_relaxed and 0 not in self._collector.suspects
+
+    @property
     def tick_offset(self) -> float:
         return _RELAXED_OFFSET_SECONDS if self._collector.is_relaxed else 0.0
 

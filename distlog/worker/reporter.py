@@ -66,6 +66,10 @@ class Channel(Protocol):
         """Whether rank 0 can do with a report every RELAXED_TICK_SECONDS."""
 
     @property
+    def may_sample_sparsely(self) -> bool:
+        """Whether the reports are relaxed, and rank 0 does not count this rank among its suspects."""
+
+    @property
     def tick_offset(self) -> float:
         """How many seconds after the wall clock's ticks this rank should report."""
 
@@ -148,7 +152,7 @@ class Reporter:
         self._media = media
         self._channel = channel
         self._sampler = sampler
-        sampler.may_be_sparse = lambda: getattr(channel, "may_sample_sparsely", False)
+        sampler.may_be_sparse = lambda: channel.may_sample_sparsely
         self._next_step = steps.open.step
         self._lines: deque[tuple[int, str]] = deque()
         self._added_line_bytes = self._taken_line_bytes = 0  # different threads update them

@@ -66,7 +66,7 @@ def test_a_rank_that_is_no_suspect_reads_its_system_metrics_once_for_each_sample
         readings.append({"cpu_percent": 1.0})
         return readings[-1]
 
-    monkeypatch.setattr(LocalChannel, "may_sample_sparsely", True, raising=False)
+    monkeypatch.setattr(LocalChannel, "may_sample_sparsely", True)
     monkeypatch.setattr(sampler, "_READING_SECONDS", 0.05)
     monkeypatch.setattr(SystemSampler, "sample", sample)
     with distlog.init(tmp_path) as run:
@@ -78,7 +78,7 @@ def test_a_rank_that_is_no_suspect_reads_its_system_metrics_once_for_each_sample
 
 def test_a_new_suspect_reads_its_system_metrics_at_once(tmp_path, monkeypatch):
     readings = []
-    monkeypatch.setattr(LocalChannel, "may_sample_sparsely", True, raising=False)
+    monkeypatch.setattr(LocalChannel, "may_sample_sparsely", True)
     monkeypatch.setattr(sampler, "_READING_SECONDS", 1e9)
     monkeypatch.setattr(SystemSampler, "sample", lambda *_, **__: readings.append(1) or {"cpu_percent": 1.0})
     with distlog.init(tmp_path) as run:
