@@ -7,7 +7,7 @@ from operator import attrgetter, countOf, methodcaller
 from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from distlog.meters import inputs
 from distlog.meters.histogram import histogram_from
@@ -74,7 +74,7 @@ class HistogramCall(NamedTuple):
         return self.counted.arrived()
 
 
-class Accumulated(NamedTuple):
+class Accumulated(Struct, frozen=True):
     """The result of some calls. A key can be in several of `totals`, until `merge_totals` merges them."""
 
     totals: list[Totals]
@@ -143,7 +143,7 @@ class StepMeters(Struct, eq=False):
         arrived = list(takewhile(_arrived, items))
         if not arrived or (len(arrived) == 1 and type(arrived[0]) is Accumulated):
             return
-        totals, histograms, warnings, _ = _accumulate(arrived, self._rank)
+        totals, histograms, warnings, _ = structs.astuple(_accumulate(arrived, self._rank))
         if len(totals) > _MAX_PENDING or sum(map(len, totals)) > _MAX_UNMERGED_VALUES:
             totals = merge_totals([totals])
         size = sum(map(_size, totals)) + _CALL_BYTES * len(totals) + size_of_histograms(histograms)
@@ -153,7 +153,8 @@ class StepMeters(Struct, eq=False):
 
 
 def _accumulate(items: list[_Item], rank: int) -> Accumulated:
-    result, calls = Accumulated([], {}, set()), list[LogCall]()
+    result = Accumulated([], {}, set())
+    calls: list[LogCall] = []
     for item in items:
         if isinstance(item, LogCall):
             calls.append(item)
@@ -172,7 +173,9 @@ def _accumulate(items: list[_Item], rank: int) -> Accumulated:
 
 def _to_totals(calls: list[LogCall], rank: int, warnings: set[str]) -> list[Totals]:
     """Concatenate the values of the calls. Return one `Totals`, or none if there are no values."""
-    names, values, reduces, weights = list[str](), list[Number](), [], []
+    names: list[str] = []
+    values: list[Number] = []
+    reduces, weights = [], []
     for call in calls:
         own_names, own_values = call.names_and_values()
         n: Number = 1
@@ -187,7 +190,7 @@ def _to_totals(calls: list[LogCall], rank: int, warnings: set[str]) -> list[Tota
         names += own_names
         values += own_values if n == 1 else [value * n for value in own_values]
         reduces.append(_CODES[call.reduce] * len(own_names))
-        weights.append(pack_float(n) * len(own_names))
+        weights.append(pack_float(n) * (len(own_names) if len(calls) > 1 else 1))  # one stands for all
     if not names:
         return []
     layout = layout_of(tuple(names), b"".join(reduces))

@@ -143,6 +143,8 @@ def check_decoded(parts: Sequence[Totals]) -> None:
 
 def shrink(field: bytes, item_size: int = 8) -> bytes:
     """Return a single item for a field whose items are all equal."""
+    if len(field) <= item_size:
+        return field
     first = field[:item_size]
     return first if field.endswith(first) and field.startswith(memoryview(field)[item_size:]) else field
 

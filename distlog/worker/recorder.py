@@ -286,7 +286,7 @@ class Recorder:
         """
         with self._lock:
             slot = self._steps.open
-            if not slot.meters.arrived() or any(slot.meters.accumulate()[:2]):
+            if not slot.meters.arrived() or (logged := slot.meters.accumulate()).totals or logged.histograms:
                 # A step that never ended has no times, and does not count in `current_step`.
                 self._steps.end(
                     slot, slot.meters, StepTimes(), 0, Slot(slot.step, StepMeters(self.world.rank))
