@@ -96,6 +96,11 @@ class Collector:
         self._publisher = Publisher(start, curves, detectors, peak_flops, sinks.warn_once)
 
     @property
+    def lock(self) -> threading.Condition:
+        """The reentrant lock that the other methods take. They release it while they wait."""
+        return self._changed
+
+    @property
     def training_started(self) -> bool:
         return self._ranks.training_started
 

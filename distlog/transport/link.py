@@ -36,10 +36,17 @@ class Link:
     """One end of a connection on which the child sends a message and the parent replies.
 
     Only one thread may use a link, but any thread may interrupt it. A broken link raises RuntimeError.
+    The link blocks only in `wait`, which must wait for the gloo operation that it is given.
     """
 
-    def __init__(self, store: dist.Store, side: int, address: str | None) -> None:
-        self._side = side
+    def __init__(
+        self,
+        store: dist.Store,
+        side: int,
+        address: str | None,
+        wait: Callable[[dist.Work], object] = lambda work: work.wait(),
+    ) -> None:
+        self._side, self._wait = side, wait
         self._header_options, self._body_options = dist.AllreduceOptions(), dist.GatherOptions()
         self._header_options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         self._header_options.timeout = self._body_options.timeout = _NO_TIMEOUT
@@ -86,7 +93,7 @@ class Link:
         # The receiver's header is all zeros, so the element-wise maximum is the sender's header.
         header = bytearray(len(content).to_bytes(_SIZE_BYTES, "big"))
         header += content[:_INLINE_BYTES].ljust(_INLINE_BYTES, b"\0")
-        self._group.allreduce([_tensor(header)], self._header_options).wait()
+        self._wait(self._group.allreduce([_tensor(header)], self._header_options))
         size = int.from_bytes(header[:_SIZE_BYTES], "big")
         if size <= _INLINE_BYTES:
             return bytes(header[_SIZE_BYTES:][:size])
@@ -94,12 +101,12 @@ class Link:
             raise RuntimeError(f"a message of {size:,} bytes exceeds a link's limit of {MAX_MESSAGE_BYTES:,}")
         self._body_options.rootRank = to
         if to != self._side:
-            self._group.gather([], [_tensor(bytearray(content))], self._body_options).wait()
+            self._wait(self._group.gather([], [_tensor(bytearray(content))], self._body_options))
             return content
         # Clearing the megabytes that a wide job sends would hold the GIL for milliseconds.
         unused, *received = (np.empty(size, np.uint8) for _ in range(3))
         outputs = [[*map(torch.from_numpy, received)]]
-        self._group.gather(outputs, [torch.from_numpy(unused)], self._body_options).wait()
+        self._wait(self._group.gather(outputs, [torch.from_numpy(unused)], self._body_options))
         return received[1 - to].tobytes()
 
 

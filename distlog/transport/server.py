@@ -10,12 +10,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
 
+import torch.distributed as dist
+
 from distlog.transport import rendezvous
 from distlog.transport.envelopes import Ack, Envelope, EnvelopeDecoder
 from distlog.transport.link import PARENT, Link, join_threads
 from distlog.transport.rendezvous import LinkRequest, LinkStore, StoreFinder
 from distlog.transport.tree import Tree
 from distlog.utils import codec
+from distlog.utils.gil import MANY_RANKS, share_gil
 from distlog.utils.threads import Deadline, start_thread, waits_for_other_ranks
 
 # A child sends this when it closes. The parent cannot wait for the socket to close, because the child's
@@ -49,16 +52,26 @@ class LinkServer:
 
     Rank 0 also accepts failover links from ranks whose leader is unresponsive. `greeting()` returns the bytes
     to send in the handshake (the run folder's path). No link is accepted while it returns empty bytes.
+
+    In a wide job, the links' threads hold `receiver_lock` whenever they are not waiting for a child. They
+    wake together, and the GIL is not fair, so the training thread would otherwise lose it to each in turn.
     """
 
     def __init__(
-        self, rank: int, tree: Tree, stores: StoreFinder, greeting: Callable[[], bytes], receiver: Receiver
+        self,
+        rank: int,
+        tree: Tree,
+        stores: StoreFinder,
+        greeting: Callable[[], bytes],
+        receiver: Receiver,
+        receiver_lock: threading.Condition | None = None,
     ) -> None:
         self._rank = rank
         self._size = tree.size
         self._stores = stores
         self._greeting = greeting
         self._receiver = receiver
+        self._shared_lock = receiver_lock if tree.size >= MANY_RANKS else None
         self._stop = threading.Event()
         self._links: dict[threading.Thread, Link] = {}
         self._exits = ExitWatcher()
@@ -122,8 +135,9 @@ class LinkServer:
                 self._exits.add(request.process, partial(self._on_disconnect, request.rank))
                 if not self._stop.is_set():  # any later `close` finds the link, and interrupts it
                     reply = partial(self._reply, request.rank, EnvelopeDecoder())
-                    while link.serve(reply) != GOODBYE:
-                        pass
+                    with self._shared_lock or contextlib.nullcontext():
+                        while link.serve(reply) != GOODBYE:
+                            pass
                     self._receiver.link_closed(request.rank)
         except RuntimeError:
             # A rank that never connected may be healthy, and only unreachable. A leader's child may be
@@ -142,7 +156,19 @@ class LinkServer:
         if store is None or not rendezvous.accept_link(store, request.token, self._greeting()):
             return None
         address = request.address and rendezvous.address_towards(request.address)
-        return Link(LinkStore(store, request.token, self._stop), PARENT, address)
+        return Link(LinkStore(store, request.token, self._stop), PARENT, address, self._wait)
+
+    def _wait(self, work: dist.Work) -> None:
+        """Wait for a transfer without the shared lock, so that a frozen child delays no other link."""
+        if self._shared_lock is None:
+            work.wait()
+            return
+        self._shared_lock.release()
+        try:
+            work.wait()
+        finally:
+            self._shared_lock.acquire()
+        share_gil(self._size)
 
     def _reply(self, rank: int, decoder: EnvelopeDecoder, message: bytes) -> bytes:
         if message == GOODBYE:
