@@ -47,7 +47,7 @@ class Link:
         wait: Callable[[dist.Work], object] = lambda work: work.wait(),
     ) -> None:
         self._side, self._wait = side, wait
-        self._header_options, self._body_options = dist.AllreduceOptions(), dist.GatherOptions()
+        self._header_options, self._body_options = dist.AllreduceOptions(), dist.BroadcastOptions()
         self._header_options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
         self._header_options.timeout = self._body_options.timeout = _NO_TIMEOUT
         self._store: dist.Store | None = store  # gloo does not keep the store's Python object alive
@@ -99,15 +99,12 @@ class Link:
             return bytes(header[_SIZE_BYTES:][:size])
         if size > MAX_MESSAGE_BYTES:
             raise RuntimeError(f"a message of {size:,} bytes exceeds a link's limit of {MAX_MESSAGE_BYTES:,}")
-        self._body_options.rootRank = to
-        if to != self._side:
-            self._wait(self._group.gather([], [_tensor(bytearray(content))], self._body_options))
-            return content
         # Clearing the megabytes that a wide job sends would hold the GIL for milliseconds.
-        unused, *received = (np.empty(size, np.uint8) for _ in range(3))
-        outputs = [[*map(torch.from_numpy, received)]]
-        self._wait(self._group.gather(outputs, [torch.from_numpy(unused)], self._body_options))
-        return received[1 - to].tobytes()
+        body = np.empty(size, np.uint8) if to == self._side else np.frombuffer(bytearray(content), np.uint8)
+        # `gather` would copy the tensors, after which torch's OpenMP threads spin for milliseconds.
+        self._body_options.rootRank = 1 - to
+        self._wait(self._group.broadcast([torch.from_numpy(body)], self._body_options))
+        return body.tobytes() if to == self._side else content
 
 
 def join_threads(threads: list[threading.Thread], timeout: float = 2) -> None:
