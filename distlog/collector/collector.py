@@ -40,6 +40,8 @@ _RELAX_AFTER_SECONDS, _RELAXED_MAX_AGE_SECONDS = 10.0, 1.2
 _ACK_DELAY_SECONDS, _LEADER_ACK_DELAY_SECONDS = 0.25, 0.01
 # Bounds on how long the job still counts as active after the last progress of any rank.
 _MIN_ACTIVE_SECONDS, _MAX_ACTIVE_SECONDS = 1.5, 30.0
+# A pass looks at every rank several times, so a backlog of steps gets a full one only this often.
+_BACKLOG_PASS_SECONDS = 0.5
 _REPORTS_PER_PIECE = 64  # between two calls of `share_gil`
 
 
@@ -82,6 +84,8 @@ class Collector:
         self._keys = KeyRegistry(sinks.warn_once)
         self._unrecorded = UnrecordedSteps(tree.size)
         self._unpublished = UnpublishedSteps(start.every, sinks.warn_once)
+        self._release_limits = -math.inf, 0  # for `UnpublishedSteps.release`, as of the last pass
+        self._next_backlog_pass = Deadline(0)
         self._entries: list[Entry] = [start, self._unrecorded.note]  # not yet passed to the sinks
         self._samples: list[Sample] = []  # likewise
         self._requests = RequestCoordinator(self._ranks)
@@ -245,10 +249,19 @@ class Collector:
         return self._publisher.summary
 
     def _publish_backlog(self, *, publish_all: bool = False) -> None:
-        """Publish the steps that did not fit into the last pass. Links can be served between the passes."""
+        """Publish the steps that did not fit into the last pass. Links can be served between the pieces."""
         while self._unpublished.has_more:
             with self._changed:
-                self._advance(publish_all=publish_all)
+                if self._next_backlog_pass.left:
+                    self._emit([*self._publish()])
+                else:
+                    self._advance(publish_all=publish_all)
+
+    def _publish(self) -> Iterator[Entry]:
+        """Yield the entries for one piece of the steps that were due in the last pass."""
+        released = self._unpublished.release(*self._release_limits)
+        yield from self._publisher.publish(released, self._ranks.info)
+        yield from self._nonfinite.release(self._unpublished.last_released)
 
     def _reject_duplicates(self, envelope: Envelope) -> tuple[Envelope, list[int]]:
         """Return the envelope, emptied of reports if any is a duplicate, and the ranks that must resend.
@@ -352,6 +365,7 @@ class Collector:
         """Release whatever is due from every buffer, run the detectors, and pass the entries to the sinks."""
         ranks, entries = self._ranks, self._entries
         self.advance_count += 1
+        self._next_backlog_pass = Deadline(_BACKLOG_PASS_SECONDS)
         self._requests.resolve()
         if (final or not ranks.waiting_for_joins) and (absent := ranks.absent):
             text = f"no report has arrived from {format_ranks(absent)}: does every rank call distlog.init?"
@@ -374,11 +388,10 @@ class Collector:
         recorded = self._unrecorded.release(max(first_unsent, record_before), ended_by)
         entries += [*recorded, *self._unrecorded.note_if_changed(ranks)]
         self._unpublished.add(recorded)
-        released = self._unpublished.release(first_unsent, ranks.first_unended_step())
-        entries += self._publisher.publish(released, ranks.info)
-        entries += self._nonfinite.release(math.inf if final else self._unpublished.last_released)
+        self._release_limits = first_unsent, ranks.first_unended_step()
+        entries += self._publish()
         if final:
-            entries += self._publisher.curves.finish()
+            entries += [*self._nonfinite.release(math.inf), *self._publisher.curves.finish()]
         entries += self._publisher.progress.check(final=final)
 
         try:

@@ -39,6 +39,26 @@ def test_every_rank_reaches_the_curves_the_samples_and_the_diagnosis():
     assert sorted((one.rank, one.values["cpu_percent"]) for one in samples) == [(r, r) for r in range(SIZE)]
 
 
+def test_a_backlog_is_published_whole_without_a_pass_for_each_piece(monkeypatch):
+    monkeypatch.setattr("distlog.collector.steps._MAX_RELEASED_BYTES", 1)
+    monkeypatch.setattr("distlog.collector.collector._BACKLOG_PASS_SECONDS", 1000)
+    job = Job(2)
+    job.serve(envelope(1, 0, range(15), nonfinite=[(12, "y", "nan")]))
+    job.collector.post(report(0, STEPS))
+
+    assert job.collector.advance_count == 1
+    assert job.curve("x") == [(step, 11) for step in range(15)]  # rank 1 has yet to send the others
+    assert [(one.kind, one.step) for one in job.entries if isinstance(one, Finding)] == [("nonfinite", 12)]
+
+
+def test_a_long_backlog_does_not_stop_the_periodic_checks(monkeypatch):
+    monkeypatch.setattr("distlog.collector.steps._MAX_RELEASED_BYTES", 1)
+    monkeypatch.setattr("distlog.collector.collector._BACKLOG_PASS_SECONDS", 0)
+    job = Job(1)
+    job.collector.post(report(0, STEPS))
+    assert job.collector.advance_count >= len(job.curve("x")) == len(STEPS)
+
+
 def test_the_status_that_rank_0_keeps_of_a_rank_has_nothing_for_the_garbage_collector():
     sent = RankReport(5, TrainingStatus(5, "forward", 1, collectives=CollectiveState({"nccl:0": 50})))
     status = decode_report(codec.encode(sent)).status
