@@ -27,7 +27,7 @@ from distlog.sinks.manager import SinkManager
 from distlog.transport.envelopes import Ack, Envelope, decode_report
 from distlog.transport.tree import Tree
 from distlog.utils import threads
-from distlog.utils.gil import share_gil, sharing_gil
+from distlog.utils.gil import MANY_RANKS, share_gil, sharing_gil
 from distlog.utils.text import format_ranks
 from distlog.utils.threads import Completion, Deadline
 
@@ -42,7 +42,7 @@ _ACK_DELAY_SECONDS, _LEADER_ACK_DELAY_SECONDS = 0.25, 0.01
 _MIN_ACTIVE_SECONDS, _MAX_ACTIVE_SECONDS = 1.5, 30.0
 # A pass looks at every rank several times, so a backlog of steps gets a full one only this often.
 _BACKLOG_PASS_SECONDS = 0.5
-_REPORTS_PER_PIECE = 64  # between two calls of `share_gil`
+_REPORTS_PER_PIECE = 16  # between two calls of `share_gil`
 
 
 class _OwnRequest:
@@ -342,7 +342,11 @@ class Collector:
             return
         self._ranks.record_training_start()
         clock_lead = max(0, max(step.wall_time for step in steps) - time.time())
+        ranks = steps[0].ranks
         for step in steps:
+            if len(ranks) >= MANY_RANKS and step.ranks == ranks:
+                # Freeing a number for each rank and step after the merge would hold the GIL for milliseconds.
+                step.ranks[:] = ranks
             self._unrecorded.add(self._keys.separate(step), clock_lead)
 
     def _may_blame(self, key: str) -> bool:

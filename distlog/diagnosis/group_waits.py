@@ -14,6 +14,7 @@ from distlog.diagnosis.stats import mean
 from distlog.schema.collectives import Span, from_spans
 from distlog.schema.rows import Floats
 from distlog.schema.timings import ESTIMATED_WAIT, GROUP_WAIT_PREFIX, Timings
+from distlog.utils.gil import share_gil, sharing_gil
 
 ALL_RANKS = "all ranks"  # the label of the one group of a run that does not split its waiting
 _PIPELINE_LABEL = "pp"
@@ -29,6 +30,7 @@ class LikeGroups(NamedTuple):
 
     def columns(self, timings: Timings) -> NDArray[np.intp]:
         """Return the members' positions in `timings.ranks`, by group and member."""
+        share_gil(len(timings.ranks))
         order = np.argsort(timings.ranks)
         return order[np.searchsorted(timings.ranks, self.members, sorter=order)]
 
@@ -52,7 +54,7 @@ def find_groups(timings: Timings) -> list[LikeGroups]:
     """Return the groups of two or more ranks whose members are all in `timings` and list each other."""
     labels = _labels(timings)
     claims: defaultdict[tuple[str, tuple[Span, ...]], list[int]] = defaultdict(list)
-    for rank in sorted(timings.info.keys() & timings.ranks):
+    for rank in sharing_gil(sorted(timings.info.keys() & timings.ranks)):
         for claim in timings.info[rank].groups.items():
             claims[claim].append(rank)
     groups = [(label, ranks) for (label, spans), ranks in claims.items() if _are_members(ranks, spans)]
@@ -61,7 +63,8 @@ def find_groups(timings: Timings) -> list[LikeGroups]:
     alike = defaultdict(list)
     for label, ranks in groups:
         if len(ranks) > 1 and label in labels:
-            hosts = {host_of(timings, rank) for rank in ranks}
+            share_gil(len(timings.ranks))
+            hosts = {host_of(timings, rank) for rank in sharing_gil(ranks)}
             stage = None if label == _PIPELINE_LABEL else _common_stage(timings, ranks)
             alike[label, stage, 0 if "" in hosts else len(hosts), len(ranks)].append(tuple(ranks))
     found = (LikeGroups(*key[:3], tuple(sorted(members))) for key, members in alike.items())
@@ -125,7 +128,7 @@ def _are_members(ranks: list[int], spans: tuple[Span, ...]) -> bool:
 def _common_stage(timings: Timings, ranks: list[int]) -> str | None:
     """Return the pipeline stage that all of `ranks` are in, or None if they are in several."""
     places = set()
-    for rank in ranks:
+    for rank in sharing_gil(ranks):
         pipeline = timings.info[rank].pipeline if rank in timings.info else None
         position = pipeline.ranks.index(rank) if pipeline and rank in pipeline.ranks else ""
         places.add(f"{timings.stage(rank)}/{position}")

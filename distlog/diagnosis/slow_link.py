@@ -11,6 +11,7 @@ import numpy as np
 
 from distlog.diagnosis.group_waits import host_of
 from distlog.schema.timings import TCP_GAUGES, Timings
+from distlog.utils.gil import sharing_gil
 
 _MIN_READINGS = 3
 _SLOW_FACTOR = 4
@@ -53,7 +54,7 @@ def _measure_routes(timings: Timings) -> dict[tuple[str, str], tuple[float, floa
         return {}
     cells = np.nonzero(timings.gauges[TCP_GAUGES[0]] > 0)
     rates, shares, local, peers = (timings.gauges[name][cells].tolist() for name in TCP_GAUGES)
-    hosts = [host_of(timings, rank) for rank in timings.ranks]
+    hosts = [host_of(timings, rank) for rank in sharing_gil(timings.ranks)]
     senders = [hosts[column] for column in cells[1].tolist()]
     host_at: dict[float, str] = {}
     for address, host in set(zip(local, senders, strict=True)):

@@ -16,6 +16,7 @@ from distlog.diagnosis.lead import Clocks, lead_at_step_start, limit_total, posi
 from distlog.diagnosis.stats import Mask, median_rank
 from distlog.schema.rows import Floats
 from distlog.schema.timings import Timings
+from distlog.utils.gil import sharing_gil
 
 _MAX_CELLS = 1 << 20  # a long run is processed in parts, to limit the size of the temporary arrays
 # A rank that is slower than its peers by this share of a step is host-bound through its own fault.
@@ -39,7 +40,7 @@ class ClockMerger:
             return timings
         lead, seconds = lead_at_step_start(timings), timings.seconds.copy()
         gauges = defaultdict[str, Floats](lambda: np.zeros(lead.shape))
-        stages = np.array([timings.stage(rank) for rank in timings.ranks])
+        stages = np.array([timings.stage(rank) for rank in sharing_gil(timings.ranks)])
         rows_per_part = max(_MAX_CELLS // seconds[0].size, 1)
         for stage in np.unique(stages):
             columns = np.flatnonzero(stages == stage)

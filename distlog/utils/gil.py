@@ -13,8 +13,8 @@ from typing import TypeVar
 MANY_RANKS = 128
 # After such a slow pause the work goes on for longer, or rank 0 would get only a sixth of a core.
 _WORK_SECONDS, _LONG_WORK_SECONDS, _SLOW_PAUSE_SECONDS = 0.001, 0.003, 0.005
-# Without a real sleep, this thread would have the GIL back before the waiting thread has woken.
-_PAUSE_SECONDS = 0.0001
+# After a shorter sleep, this thread often has the GIL back before the waiting thread's core has woken.
+_PAUSE_SECONDS = 0.0003
 _next_pause = 0.0  # shared by all threads, as the GIL is
 Item = TypeVar("Item")
 
@@ -28,7 +28,7 @@ def share_gil(ranks: int) -> None:
         _next_pause = now + (_LONG_WORK_SECONDS if now - began > _SLOW_PAUSE_SECONDS else _WORK_SECONDS)
 
 
-def sharing_gil(by_rank: Collection[Item], piece: int = 1024) -> Iterable[Item]:
+def sharing_gil(by_rank: Collection[Item], piece: int = 256) -> Iterable[Item]:
     """Iterate over an item for each rank, and call `share_gil` before each `piece` of them."""
     return by_rank if len(by_rank) < MANY_RANKS else chain.from_iterable(_pieces(by_rank, piece))
 
