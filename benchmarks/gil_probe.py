@@ -8,6 +8,8 @@ meanwhile. Some of that CPU time is spent without the GIL, so the result is rath
 
 import ctypes
 import os
+import sys
+import threading
 import time
 
 import numpy as np
@@ -42,3 +44,21 @@ class GilProbe:
         size = self._libc.pread(self._schedstat, self._buffer, len(self._buffer), ctypes.c_long(0))
         queued = int(self._buffer.raw[:size].split()[1]) / 1e9
         return time.perf_counter(), queued, time.process_time() - time.thread_time()
+
+
+def measure_planted_hold(seconds):
+    """Let another thread keep the GIL for this much CPU time. Return the longest wait that a probe sees."""
+
+    def hold():
+        time.sleep(seconds)
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
+
+    probe, holder, interval = GilProbe(), threading.Thread(target=hold), sys.getswitchinterval()
+    sys.setswitchinterval(1)
+    holder.start()
+    while holder.is_alive():
+        probe.sleep(NAP_SECONDS)
+    sys.setswitchinterval(interval)
+    return probe.take()[0].max()

@@ -2,15 +2,18 @@
 
 Rank 0 is a real process that calls `init`, `log` and `step`, with all default outputs. This process
 simulates its children in the tree, over real gloo links. It sends each rank's heartbeat, stack samples and
-system metrics, and each step's times, loss and merged totals. One rank becomes slow half-way through. The
-samples come at their full rate throughout, as they do from real ranks only while a fault is suspected.
+system metrics, and each step's times, loss and merged totals. One rank becomes slow half-way through. Like
+real ranks, the simulated ones obey rank 0's acknowledgements: once reports are relaxed, only the suspects
+send 25 stack samples and a system reading each second, and the others a fifth as many. They have one clock,
+and no gauges such as token counts.
 
-CPU time is that of rank 0's whole process, measured once the diagnosis has a full window of 320 steps.
+CPU time is that of rank 0's whole process, in the last 21 s, when the diagnosis has a full window of steps.
 Memory is the process's peak, minus what it held after importing torch.
 
 In one more job, the training thread measures how long it is kept from the GIL, as benchmarks/gil_probe.py
-describes. Start-up, when rank 0 writes down every rank's host, is measured apart. A job of 16 ranks shows
-what remains of the machine's own noise.
+describes. The simulation then runs only on an idle core, as real ranks would not share rank 0's. Start-up,
+when rank 0 writes down every rank's host, is measured apart. A job of 16 ranks shows what remains of the
+machine's own noise.
 """
 
 import contextlib
@@ -30,7 +33,7 @@ import torch.distributed as dist
 
 import distlog
 from benchmarks import scale_ranks
-from benchmarks.gil_probe import GilProbe
+from benchmarks.gil_probe import GilProbe, measure_planted_hold
 from benchmarks.harness import Figure
 from benchmarks.scale_ranks import KEYS, PHASES, STEP_SECONDS
 from distlog.transport.rendezvous import StoreFinder
@@ -39,6 +42,7 @@ from distlog.transport.tree import Tree
 SIZES = (1024, 4096, 10_240)
 LIMITS = {1024: (25, 300), 10_240: (33.3, 1000)}  # per cent of a core, and MB
 STARTUP_STEPS = 30
+MEASURED_STEPS = 210  # from one pass of the diagnosis to the next, with 10,240 ranks
 
 
 def measure(sizes=SIZES, steps=600):
@@ -51,6 +55,8 @@ def measure(sizes=SIZES, steps=600):
     for index, what in enumerate(("CPU", "memory")):
         growth = costs[sizes[-1]][index] / costs[sizes[0]][index]
         yield Figure(f"{what} at {sizes[-1]:,} ranks over {sizes[0]:,}", growth, at_most=sizes[-1] / sizes[0])
+    seen = 1e3 * measure_planted_hold(0.01)  # up to a millisecond of it falls into the probe's own sleep
+    yield Figure("the wait that the probe sees when the GIL is held for 10 ms", seen, "ms", at_least=8.5)
     yield from gil_waits(16, steps // 2, None)
     yield from gil_waits(4096, steps, 5)
     seconds = scale_ranks.leader_seconds(Tree(1024), 128)
@@ -80,7 +86,7 @@ def run_job(size, steps, with_probe=False):
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, spawn) as process,
-        ThreadPoolExecutor(len(children)) as threads,
+        ThreadPoolExecutor(len(children), initializer=yield_to_rank_0 if with_probe else None) as threads,
     ):
         branches = [scale_ranks.Branch(tree, child, slow_from=steps // 2) for child in children]
         costs = process.submit(rank_0, size, steps, folder, with_probe)
@@ -97,6 +103,11 @@ def run_job(size, steps, with_probe=False):
     return costs
 
 
+def yield_to_rank_0():
+    """Run this thread, and the gloo threads that it starts, only on an idle core, as if on another host."""
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
 def rank_0(size, steps, folder, with_probe):
     import torch._dynamo  # noqa: F401 - any optimizer imports this, so it belongs in the baseline
 
@@ -104,7 +115,7 @@ def rank_0(size, steps, folder, with_probe):
     os.environ.update(RANK="0", WORLD_SIZE=str(size))
     probe, waits = GilProbe(), []
     sleep = probe.sleep if with_probe else time.sleep
-    before, steady = psutil.Process().memory_info().rss / 1e6, steps * 2 // 3
+    before, steady = psutil.Process().memory_info().rss / 1e6, max(steps - MEASURED_STEPS, 0)
     with contextlib.redirect_stdout(None), distlog.init(folder) as run:
         gc.collect()  # or the imports, also those of `init`, leave a full collection due at a random moment
         start = float(store.get("start"))

@@ -1,5 +1,7 @@
 """The simulated ranks of benchmarks/scale.py."""
 
+import functools
+import itertools
 import statistics
 import time
 
@@ -15,6 +17,7 @@ from distlog.schema.totals import Totals
 from distlog.schema.values import Total
 from distlog.transport import rendezvous
 from distlog.transport.envelopes import (
+    Ack,
     Envelope,
     EnvelopeDecoder,
     EnvelopeEncoder,
@@ -29,6 +32,9 @@ from distlog.worker.reporter import TICK_SECONDS
 
 STEP_SECONDS = 0.1
 STEPS_PER_TICK = round(TICK_SECONDS / STEP_SECONDS)
+PREPARATION_SECONDS = 0.35  # building an envelope any earlier would take a core while rank 0 is busiest
+STACKS_PER_SECOND = {False: 25, True: 5}  # by whether the samples are sparse
+TICKS_PER_READING, TICKS_PER_SAMPLE = 2, 10  # of the system metrics
 KEYS = ["train/loss", *(f"train/metric_{index}" for index in range(19))]
 PHASES = {
     "data": 0.005,
@@ -52,6 +58,7 @@ class Branch:
         self.rank, self.size, self.slow_from = rank, tree.size, slow_from
         self.ranks = [other for other in range(rank, tree.size) if rank in (other, *tree.leaders(other))]
         self.start = 0.0  # the wall time at which training begins
+        self.ack = Ack()  # the latest
         self.random = np.random.default_rng(rank)
         # Merge one step for real and reuse it, because merging every step would take many cores.
         merged = merged_envelope(tree, rank, steps=[0])
@@ -65,36 +72,29 @@ class Branch:
 
     def send_reports(self, start, steps, stop):
         """Report on every tick, or on every second one if rank 0 allows that, as `Reporter` does."""
-        ticks, encoder, tick, is_relaxed = steps // STEPS_PER_TICK, EnvelopeEncoder(), 0, False
+        ticks, encoder, tick = steps // STEPS_PER_TICK, EnvelopeEncoder(), 0
         self.start = start
         while tick < ticks:
-            covered = range(tick, min(tick + (2 if is_relaxed and tick % 2 == 0 else 1), ticks))
-            message, tick = (
-                encoder.encode(self.envelope(covered, closing=covered.stop == ticks)),
-                covered.stop,
-            )
-            if stop.wait(start + tick * TICK_SECONDS - time.time()):
+            covered = range(tick, min(tick + (2 if self.ack.relaxed and tick % 2 == 0 else 1), ticks))
+            due, tick = start + covered.stop * TICK_SECONDS, covered.stop
+            stop.wait(due - PREPARATION_SECONDS - time.time())
+            message = encoder.encode(self.envelope(covered, closing=tick == ticks))
+            if stop.wait(due - time.time()):
                 break
-            ack = decode_ack(self.link.exchange(message))
-            assert not ack.must_resend
-            is_relaxed = ack.relaxed
+            self.ack = decode_ack(self.link.exchange(message))
+            assert not self.ack.must_resend
         self.link.release()
 
     def envelope(self, ticks, closing):
         numbers = range(ticks.start * STEPS_PER_TICK, ticks.stop * STEPS_PER_TICK)
         ends = {number: self.start + (number + 1) * STEP_SECONDS for number in numbers}
         steps = [structs.replace(self.step, step=n, wall_time=ends[n], times=self.times(n)) for n in numbers]
-        stack_samples = encoded_stack_samples(numbers)
-        reports = (
-            codec.encode(make_report(rank, ticks, stack_samples, closing=closing)) for rank in self.ranks
-        )
-        return Envelope(
-            [
-                RankMessage(rank, ticks.start, (report,), numbers.stop)
-                for rank, report in zip(self.ranks, reports, strict=True)
-            ],
-            steps,
-        )
+        messages = []
+        for rank in self.ranks:
+            is_sparse = self.ack.relaxed and rank not in self.ack.suspects
+            report = make_report(rank, ticks, is_sparse, closing=closing)
+            messages.append(RankMessage(rank, ticks.start, (codec.encode(report),), numbers.stop))
+        return Envelope(messages, steps)
 
     def times(self, step):
         seconds = np.array([*PHASES.values()])[:, None] * self.random.normal(
@@ -114,31 +114,37 @@ def make_step(rank, step):
     return Step(step, 0.0, [rank], totals, times=times)
 
 
-def encoded_stack_samples(steps):
-    """Return one report's stack samples, at the sampler's full rate of 25 a second."""
-    phases = ("forward", "backward", "wait")
-    stack_samples = [
-        StackSample(step, phase, "model.py:188 in forward", 0.04) for step in steps for phase in phases
-    ]
-    return codec.encode(stack_samples[: len(steps) * 5 // 2])
+@functools.lru_cache(16)
+def encoded_stack_samples(ticks, is_sparse):
+    interval, line = 1 / STACKS_PER_SECOND[is_sparse], "model.py:188 in forward"
+    moments = np.arange(ticks.start * TICK_SECONDS, ticks.stop * TICK_SECONDS, interval)
+    phases = itertools.cycle(("forward", "backward", "wait"))
+    return codec.encode(
+        [
+            StackSample(int(at / STEP_SECONDS), next(phases), line, interval, is_sparse=is_sparse)
+            for at in moments
+        ]
+    )
 
 
-def make_report(rank, ticks, stack_samples, **fields):
+def make_report(rank, ticks, is_sparse=False, **fields):
     tick, step = ticks[-1], ticks.stop * STEPS_PER_TICK
+    has_sample = ticks.stop % TICKS_PER_SAMPLE == 0
+    has_reading = has_sample if is_sparse else ticks.stop % TICKS_PER_READING == 0
     return RankReport(
         step,
         TrainingStatus(step, "forward", tick, collectives=CollectiveState({"nccl:0": 10 * step})),
         info=None if ticks.start else RankInfo(rank, f"node-{rank // 8}", rank, f"cuda:{rank % 8}"),
-        samples=[Sample(rank, step, time.time(), SYSTEM_METRICS)] if tick % 10 == 9 else [],
-        stack_samples=stack_samples,
-        system_metrics=codec.encode(SYSTEM_METRICS) if tick % 2 else b"",
+        samples=[Sample(rank, step, time.time(), SYSTEM_METRICS)] if has_sample else [],
+        stack_samples=encoded_stack_samples(ticks, is_sparse),
+        system_metrics=codec.encode(SYSTEM_METRICS) if has_reading else b"",
         **fields,
     )
 
 
 def envelopes_at(tree, rank, steps):
     """Return the envelopes that `rank` merges: its own, and one from each child."""
-    own = make_report(rank, range(1, 2), encoded_stack_samples(steps))
+    own = make_report(rank, range(1, 2))
     below = [merged_envelope(tree, child, steps) for child in tree.children(rank)]
     return [
         Envelope(
