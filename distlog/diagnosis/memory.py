@@ -1,17 +1,16 @@
 """Finds memory leaks and GPUs that are nearly full, from each rank's system samples."""
 
 import math
+import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
 
 from distlog.schema.entries import Finding, Sample
 from distlog.schema.findings import GpuMemoryEvidence, MemoryEvidence
-from distlog.schema.rows import Floats
 from distlog.utils.text import format_ranks
 
 # For each sampled metric, its name in a message and the advice.
@@ -25,6 +24,8 @@ _METRICS = {
 }
 _SPANS, _POINTS_PER_SPAN = 6, 4
 _MAX_POINTS = 64
+_POINT = struct.Struct("2d")  # the bytes and the step
+_SIZES_OF_SPAN = struct.Struct("d8x" * _POINTS_PER_SPAN)
 _MIN_BYTES, _MIN_SHARE = 64 * 2**20, 0.05  # memory must grow both by this much and by this share
 # The rest of a GPU's memory goes to the CUDA context, NCCL's buffers and fragmentation.
 _NEARLY_FULL = 0.9
@@ -42,23 +43,24 @@ class _Series(Struct, gc=False):
     A wide job has tens of thousands of these, so they hold nothing that the garbage collector tracks.
     """
 
-    points: Floats = field(default_factory=lambda: np.empty((_MAX_POINTS, 2)))  # the bytes and the step
-    count: int = 0  # of the finished points
+    points: bytes = b""  # the finished points, packed
+    lowest: float = 0.0  # of the samples in the next point
+    lowest_step: int = 0
     samples: int = 0  # in the next point so far
     samples_per_point: int = 1
     growth: tuple[_Point, _Point] | None = None
 
     def add(self, size: float, step: int) -> bool:
         """Add a value. Return whether growth has now been seen at two downsampled points in a row."""
-        if not self.samples or size < self.points[self.count, 0]:
-            self.points[self.count] = size, step
+        if not self.samples or size < self.lowest:
+            self.lowest, self.lowest_step = size, step
         self.samples = (self.samples + 1) % self.samples_per_point
         if self.samples:
             return False
-        self.count += 1
-        if self.count == _MAX_POINTS:
-            self.points[: _MAX_POINTS // 2] = self._minima(0, 2)
-            self.count, self.samples_per_point = _MAX_POINTS // 2, 2 * self.samples_per_point
+        self.points += _POINT.pack(self.lowest, self.lowest_step)
+        if len(self.points) == _MAX_POINTS * _POINT.size:
+            self.points = b"".join(_POINT.pack(*point) for point in _minima(self.points, 2))
+            self.samples_per_point *= 2
         previous, self.growth = self.growth, self._find_growth()
         return bool(previous and self.growth)
 
@@ -68,21 +70,21 @@ class _Series(Struct, gc=False):
         If so, return the first and the last minimum. The check rules out a warm-up, which levels off, and a
         sawtooth, which comes back down.
         """
-        if (start := self.count - _SPANS * _POINTS_PER_SPAN) < 0:
+        if (start := len(self.points) - _SPANS * _POINTS_PER_SPAN * _POINT.size) < 0:
             return None
-        sizes = self.points[start : self.count, 0].tolist()
-        if sizes[-1] - min(sizes[:_POINTS_PER_SPAN]) < _MIN_BYTES:  # a quick answer for most ranks
-            return None
-        minima = [_Point(size, int(step)) for size, step in self._minima(start, _POINTS_PER_SPAN)]
+        if self.lowest - min(_SIZES_OF_SPAN.unpack_from(self.points, start)) < _MIN_BYTES:
+            return None  # a quick answer for most ranks
+        minima = [_Point(size, int(step)) for size, step in _minima(self.points[start:], _POINTS_PER_SPAN)]
         first, last = minima[0], minima[-1]
         growth = last.bytes - first.bytes
         steady = all(b.bytes - a.bytes > growth / _SPANS / 2 and b.step > a.step for a, b in pairwise(minima))
         return (first, last) if steady and growth >= max(_MIN_BYTES, _MIN_SHARE * first.bytes) else None
 
-    def _minima(self, start: int, length: int) -> list[list[float]]:
-        """Return the lowest point of each span of this length, from `start` on."""
-        points = self.points[start : self.count].tolist()
-        return [min(points[i : i + length]) for i in range(0, len(points), length)]
+
+def _minima(packed: bytes, length: int) -> list[tuple[float, ...]]:
+    """Return the lowest point of each span of this length."""
+    points = [*_POINT.iter_unpack(packed)]
+    return [min(points[i : i + length]) for i in range(0, len(points), length)]
 
 
 class MemoryDetector:
@@ -97,8 +99,9 @@ class MemoryDetector:
 
         A fault is reported only when it is seen twice, so that the finding can include other ranks.
         """
-        for key in [key for key in self._series if key in sample.values]:
-            if self._series[key][sample.rank].add(sample.values[key], sample.step):
+        for key in _METRICS:
+            size, by_rank = sample.values.get(key), self._series.get(key)
+            if size is not None and by_rank is not None and by_rank[sample.rank].add(size, sample.step):
                 yield _describe(key, self._series.pop(key))
         if self._nearly_full is not None and _is_nearly_full(sample):
             if sample.rank in self._nearly_full:
