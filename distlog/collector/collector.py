@@ -27,7 +27,7 @@ from distlog.sinks.manager import SinkManager
 from distlog.transport.envelopes import Ack, Envelope, decode_report
 from distlog.transport.tree import Tree
 from distlog.utils import threads
-from distlog.utils.gil import share_gil, sharing_gil
+from distlog.utils.gil import MANY_RANKS, share_gil, sharing_gil
 from distlog.utils.text import format_ranks
 from distlog.utils.threads import Completion, Deadline
 
@@ -40,7 +40,9 @@ _RELAX_AFTER_SECONDS, _RELAXED_MAX_AGE_SECONDS = 10.0, 1.2
 _ACK_DELAY_SECONDS, _LEADER_ACK_DELAY_SECONDS = 0.25, 0.01
 # Bounds on how long the job still counts as active after the last progress of any rank.
 _MIN_ACTIVE_SECONDS, _MAX_ACTIVE_SECONDS = 1.5, 30.0
-_REPORTS_PER_PIECE = 64  # between two calls of `share_gil`
+# A pass looks at every rank several times, so a backlog of steps gets a full one only this often.
+_BACKLOG_PASS_SECONDS = 0.5
+_REPORTS_PER_PIECE = 16  # between two calls of `share_gil`
 
 
 class _OwnRequest:
@@ -82,6 +84,8 @@ class Collector:
         self._keys = KeyRegistry(sinks.warn_once)
         self._unrecorded = UnrecordedSteps(tree.size)
         self._unpublished = UnpublishedSteps(start.every, sinks.warn_once)
+        self._release_limits = -math.inf, 0  # for `UnpublishedSteps.release`, as of the last pass
+        self._next_backlog_pass = Deadline(0)
         self._entries: list[Entry] = [start, self._unrecorded.note]  # not yet passed to the sinks
         self._samples: list[Sample] = []  # likewise
         self._requests = RequestCoordinator(self._ranks)
@@ -94,6 +98,11 @@ class Collector:
         self._diagnosis = LiveDiagnosis(start.world_size)
         curves, detectors = Curves(start, self._keys.keys), (self._diagnosis.add, self._hangs.add)
         self._publisher = Publisher(start, curves, detectors, peak_flops, sinks.warn_once)
+
+    @property
+    def lock(self) -> threading.Condition:
+        """The reentrant lock that the other methods take. They release it while they wait."""
+        return self._changed
 
     @property
     def training_started(self) -> bool:
@@ -240,10 +249,19 @@ class Collector:
         return self._publisher.summary
 
     def _publish_backlog(self, *, publish_all: bool = False) -> None:
-        """Publish the steps that did not fit into the last pass. Links can be served between the passes."""
+        """Publish the steps that did not fit into the last pass. Links can be served between the pieces."""
         while self._unpublished.has_more:
             with self._changed:
-                self._advance(publish_all=publish_all)
+                if self._next_backlog_pass.left:
+                    self._emit([*self._publish()])
+                else:
+                    self._advance(publish_all=publish_all)
+
+    def _publish(self) -> Iterator[Entry]:
+        """Yield the entries for one piece of the steps that were due in the last pass."""
+        released = self._unpublished.release(*self._release_limits)
+        yield from self._publisher.publish(released, self._ranks.info)
+        yield from self._nonfinite.release(self._unpublished.last_released)
 
     def _reject_duplicates(self, envelope: Envelope) -> tuple[Envelope, list[int]]:
         """Return the envelope, emptied of reports if any is a duplicate, and the ranks that must resend.
@@ -324,7 +342,11 @@ class Collector:
             return
         self._ranks.record_training_start()
         clock_lead = max(0, max(step.wall_time for step in steps) - time.time())
+        ranks = steps[0].ranks
         for step in steps:
+            if len(ranks) >= MANY_RANKS and step.ranks == ranks:
+                # Freeing a number for each rank and step after the merge would hold the GIL for milliseconds.
+                step.ranks[:] = ranks
             self._unrecorded.add(self._keys.separate(step), clock_lead)
 
     def _may_blame(self, key: str) -> bool:
@@ -347,6 +369,7 @@ class Collector:
         """Release whatever is due from every buffer, run the detectors, and pass the entries to the sinks."""
         ranks, entries = self._ranks, self._entries
         self.advance_count += 1
+        self._next_backlog_pass = Deadline(_BACKLOG_PASS_SECONDS)
         self._requests.resolve()
         if (final or not ranks.waiting_for_joins) and (absent := ranks.absent):
             text = f"no report has arrived from {format_ranks(absent)}: does every rank call distlog.init?"
@@ -369,11 +392,10 @@ class Collector:
         recorded = self._unrecorded.release(max(first_unsent, record_before), ended_by)
         entries += [*recorded, *self._unrecorded.note_if_changed(ranks)]
         self._unpublished.add(recorded)
-        released = self._unpublished.release(first_unsent, ranks.first_unended_step())
-        entries += self._publisher.publish(released, ranks.info)
-        entries += self._nonfinite.release(math.inf if final else self._unpublished.last_released)
+        self._release_limits = first_unsent, ranks.first_unended_step()
+        entries += self._publish()
         if final:
-            entries += self._publisher.curves.finish()
+            entries += [*self._nonfinite.release(math.inf), *self._publisher.curves.finish()]
         entries += self._publisher.progress.check(final=final)
 
         try:
