@@ -15,6 +15,7 @@ from distlog.schema.entries import Finding
 from distlog.schema.findings import LiveEvidence, get_kind
 from distlog.schema.messages import StackSample
 from distlog.schema.timings import Timings, pause_kind
+from distlog.utils.gil import share_gil, sharing_gil
 from distlog.utils.text import duration, one_line
 
 _Metrics = Mapping[str, float]
@@ -82,7 +83,8 @@ def blame_gpu(finding: Finding) -> Finding:
 def peer_ranks(finding: Finding, timings: Timings) -> list[int]:
     """Return the other ranks of the pipeline stage that a finding's ranks are in."""
     blamed, stage = set(finding.ranks), timings.stage(finding.ranks[0])
-    return [rank for rank in timings.ranks if rank not in blamed and timings.stage(rank) == stage]
+    ranks = sharing_gil(timings.ranks)
+    return [rank for rank in ranks if rank not in blamed and timings.stage(rank) == stage]
 
 
 def _subject(finding: Finding) -> str:
@@ -175,6 +177,7 @@ def _slow_line(finding: Finding, timings: Timings, samples: _StackSamples, peers
     if on_gpu and finding.evidence.get("side") != "host":  # the host blocks at a line that is not the cause
         return
     phase = finding.phase or "other"
+    share_gil(len(timings.ranks))
     own, of_peers = (timings.phase(phase)[:, np.isin(timings.ranks, r)] for r in (finding.ranks, peers))
     since = np.array(timings.steps) >= finding.step
     # Use only the steps that have the fault, because it may be over, and a peer may have one by now.

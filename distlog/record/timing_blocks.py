@@ -19,7 +19,7 @@ from distlog.schema.entries import STANDARD_PHASES, RankInfo, Step
 from distlog.schema.rank_values import stack_values
 from distlog.schema.rows import Floats, Ints
 from distlog.schema.timings import Timings, fill_host
-from distlog.utils.gil import share_gil
+from distlog.utils.gil import MANY_RANKS, share_gil
 
 RankRanges = tuple[tuple[int, int], ...]  # a set of ranks, as half-open `(start, stop)` ranges
 SumsAndPeaks = tuple[NDArray[np.float32], NDArray[np.float32]]
@@ -331,13 +331,21 @@ def _add_up(
         phase_indices = np.array([0, *(1 + phases.index(phase) for phase in block.phases)])
         cells = np.ix_(ranges, phase_indices, ranks.searchsorted(expand_rank_ranges(block.ranks)))
         block_sums, block_peaks = block.sums_and_peaks(host=host)
-        sums[cells] += np.add.reduceat(block_sums[order], starts)
-        peaks[cells] = np.maximum(peaks[cells], np.maximum.reduceat(block_peaks[order], starts))
+        sums[cells] += _reduce_rows(np.add, block_sums[order], starts)
+        peaks[cells] = np.maximum(peaks[cells], _reduce_rows(np.maximum, block_peaks[order], starts))
     return sums, peaks
 
 
+def _reduce_rows(operation: np.ufunc, rows: NDArray[Any], starts: Ints) -> NDArray[Any]:
+    """As `operation.reduceat`, which is several times slower for the long rows of a wide job."""
+    if len(starts) and rows.shape[2] >= MANY_RANKS:
+        return np.stack([operation.reduce(part) for part in np.split(rows, starts[1:])])
+    return operation.reduceat(rows, starts)
+
+
 def all_ranks_and_phases(blocks: StoredTimings) -> tuple[Ints, tuple[str, ...]]:
-    ranks = np.unique(expand_rank_ranges(tuple({pair for block in blocks for pair in block.ranks})))
+    ranks = np.sort(expand_rank_ranges(tuple({pair for block in blocks for pair in block.ranks})))
+    ranks = ranks[np.diff(ranks, prepend=ranks[:1] - 1) > 0]  # `np.unique` takes many times as long
     custom_phases = {phase for block in blocks for phase in block.phases} - {*STANDARD_PHASES}
     return ranks, (*STANDARD_PHASES, *sorted(custom_phases))
 

@@ -8,11 +8,10 @@ from distlog.schema.entries import Step
 from distlog.schema.key_names import KeyDecoder, KeyEncoder, KeyNames
 from distlog.schema.merging import merge_steps
 from distlog.schema.messages import RankReport, check_steps
+from distlog.schema.totals import Layout
 from distlog.transport.media import Demand, Piece
 from distlog.utils import codec
 from distlog.utils.gil import share_gil
-
-_BYTES_PER_RANK = 1000  # roughly, in an envelope
 
 
 class RankMessage(Struct, frozen=True, array_like=True, gc=False):
@@ -72,17 +71,22 @@ class EnvelopeDecoder:
     """Decodes the messages of one `EnvelopeEncoder`, in order. Raises ValueError for a malformed one."""
 
     def __init__(self) -> None:
-        self._keys = keys = KeyDecoder()
-        self._decode_body = codec.decoder(Envelope, lambda _type, index: keys.layout(index))
+        self._keys = KeyDecoder()
+        self._decode_body = codec.decoder(Envelope, self._layout)
+        self._rank_count = 0  # in the latest envelope, which the next is likely to have too
 
-    def decode(self, message: bytes) -> Envelope:
+    def decode(self, message: bytes | memoryview) -> Envelope:
         names, body = _decode_message(message)
         self._keys.add(names)
-        share_gil(len(body) // _BYTES_PER_RANK)
         envelope: Envelope = self._decode_body(body)
-        share_gil(len(envelope.rank_messages))
+        self._rank_count = len(envelope.rank_messages)
+        share_gil(self._rank_count)
         check_steps(envelope.steps, {sent.rank: sent.next_step for sent in envelope.rank_messages})
         return envelope
+
+    def _layout(self, _type: type, index: int) -> Layout:
+        share_gil(self._rank_count)  # the decoder calls this once for each step
+        return self._keys.layout(index)
 
 
 _decode_message = codec.decoder(tuple[KeyNames, memoryview])  # the body is not copied

@@ -20,6 +20,7 @@ from distlog.utils import torch_internals
 from distlog.utils.threads import Deadline
 
 PARENT, CHILD = 0, 1
+Received = bytes | memoryview
 MAX_MESSAGE_BYTES = 1 << 30  # far above the names of all keys and a step of histograms
 # A header holds the size of a message and its first bytes, so a short message needs no second collective.
 _SIZE_BYTES, _INLINE_BYTES = 4, 60
@@ -65,9 +66,9 @@ class Link:
     def exchange(self, message: bytes) -> bytes:
         """Send a message to the parent, and return its reply."""
         self._transfer(message, to=PARENT)
-        return self._transfer(b"", to=CHILD)
+        return bytes(self._transfer(b"", to=CHILD))
 
-    def serve(self, reply_to: Callable[[bytes], bytes]) -> bytes:
+    def serve(self, reply_to: Callable[[Received], bytes]) -> Received:
         """Receive one message from the child, send `reply_to(message)` back, and return the message."""
         message = self._transfer(b"", to=PARENT)
         self._transfer(reply_to(message), to=CHILD)
@@ -84,7 +85,7 @@ class Link:
         self._group = self._device = self._store = None
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
-    def _transfer(self, content: bytes, to: int) -> bytes:
+    def _transfer(self, content: bytes, to: int) -> Received:
         """Send `content` to the end `to` (PARENT or CHILD), and return the content on both ends.
 
         Both ends must call this. The receiver passes empty `content`.
@@ -99,12 +100,12 @@ class Link:
             return bytes(header[_SIZE_BYTES:][:size])
         if size > MAX_MESSAGE_BYTES:
             raise RuntimeError(f"a message of {size:,} bytes exceeds a link's limit of {MAX_MESSAGE_BYTES:,}")
-        # Clearing the megabytes that a wide job sends would hold the GIL for milliseconds.
+        # Clearing or copying the megabytes that a wide job sends would hold the GIL for milliseconds.
         body = np.empty(size, np.uint8) if to == self._side else np.frombuffer(bytearray(content), np.uint8)
         # `gather` would copy the tensors, after which torch's OpenMP threads spin for milliseconds.
         self._body_options.rootRank = 1 - to
         self._wait(self._group.broadcast([torch.from_numpy(body)], self._body_options))
-        return body.tobytes() if to == self._side else content
+        return body.data
 
 
 def join_threads(threads: list[threading.Thread], timeout: float = 2) -> None:

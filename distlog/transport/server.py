@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from distlog.transport import rendezvous
 from distlog.transport.envelopes import Ack, Envelope, EnvelopeDecoder
-from distlog.transport.link import PARENT, Link, join_threads
+from distlog.transport.link import PARENT, Link, Received, join_threads
 from distlog.transport.rendezvous import LinkRequest, LinkStore, StoreFinder
 from distlog.transport.tree import Tree
 from distlog.utils import codec
@@ -170,7 +170,7 @@ class LinkServer:
             self._shared_lock.acquire()
         share_gil(self._size)
 
-    def _reply(self, rank: int, decoder: EnvelopeDecoder, message: bytes) -> bytes:
+    def _reply(self, rank: int, decoder: EnvelopeDecoder, message: Received) -> bytes:
         if message == GOODBYE:
             return b""
         try:

@@ -15,12 +15,14 @@ def encode(value: object, hook: Callable[[Any], Any] | None = None) -> bytes:
         return msgspec.msgpack.encode(_encodable(builtins))
 
 
-def decoder(expected: Any, hook: Callable[[type, Any], Any] | None = None) -> Callable[[bytes], Any]:
+def decoder(
+    expected: Any, hook: Callable[[type, Any], Any] | None = None
+) -> Callable[[bytes | memoryview], Any]:
     """Return a function that decodes the type `expected`, and raises ValueError for any other input."""
     # Lax mode reads back the integers that `encode` stored as strings.
     lax = msgspec.msgpack.Decoder(expected, strict=False, dec_hook=hook)
 
-    def decode(payload: bytes) -> Any:
+    def decode(payload: bytes | memoryview) -> Any:
         try:
             return lax.decode(payload)
         except msgspec.DecodeError as error:  # in some msgspec versions this is not a ValueError

@@ -79,7 +79,7 @@ class LocalChannel:
             self.sinks.warn_once(text, cause)  # the manager starts a thread, so it is created last
 
         def is_curve(name: str) -> bool:
-            return self._collector.is_key(name)
+            return self.collector.is_key(name)
 
         def earlier_points() -> list[Scalars]:
             self.check_folder()
@@ -136,14 +136,16 @@ class LocalChannel:
         self._has_stopped = self._has_trained = self._has_ended_account = False
         self._posted_bytes = self._collected_bytes = 0  # different threads update them
         self._heartbeats = HeartbeatWriter(self._record, start.start_step, open_step)
-        self._collector = Collector(
+        self.collector = Collector(
             start, tree, sinks, options.hang_after, options.peak_flops, self._heartbeats.write
         )
-        self.start, self.record_file, self.collector = start, record_file, self._collector
+        self.start, self.record_file = start, record_file
         self._thread = start_thread("collector", self._run)
         self._server = None
         if stores is not None:
-            self._server = LinkServer(0, tree, stores, lambda: os.fsencode(self.dir), self._collector)
+            self._server = LinkServer(
+                0, tree, stores, lambda: os.fsencode(self.dir), self.collector, self.collector.lock
+            )
 
     @property
     def is_behind(self) -> bool:
@@ -151,15 +153,15 @@ class LocalChannel:
 
     @property
     def may_skip_tick(self) -> bool:
-        return self._collector.is_relaxed and self._collector.unrecorded_seconds < _MAX_UNRECORDED_SECONDS
+        return self.collector.is_relaxed and self.collector.unrecorded_seconds < _MAX_UNRECORDED_SECONDS
 
     @property
     def may_sample_sparsely(self) -> bool:
-        return self._collector.is_relaxed and 0 not in self._collector.suspects
+        return self.collector.is_relaxed and 0 not in self.collector.suspects
 
     @property
     def tick_offset(self) -> float:
-        return _RELAXED_OFFSET_SECONDS if self._collector.is_relaxed else 0.0
+        return _RELAXED_OFFSET_SECONDS if self.collector.is_relaxed else 0.0
 
     def post(self, report: RankReport) -> bool:
         self._posted_bytes += sum(map(size_of, report.steps)) + sum(100 + len(t) for _, t in report.lines)
@@ -172,26 +174,26 @@ class LocalChannel:
         return True
 
     def expect_result(self, request_id: int) -> None:
-        self._collector.expect_result(request_id)
+        self.collector.expect_result(request_id)
 
     @waits_for_other_ranks
     def wait_for_result(self, deadline: Deadline) -> bytes:
-        return self._collector.wait_for_result(deadline)
+        return self.collector.wait_for_result(deadline)
 
     @waits_for_other_ranks
     def flush(self, deadline: Deadline) -> bool:
         grace = Deadline(min(_FLUSH_GRACE_SECONDS, deadline.left / 2))
-        collected = self._submit(partial(self._collector.flush, grace)).wait(deadline)
+        collected = self._submit(partial(self.collector.flush, grace)).wait(deadline)
         return collected and self.sinks.flush(deadline)
 
     @waits_for_other_ranks
     def close(self, timeout: float, *, failing: bool, interrupted: bool = True) -> bool:
         """Without `interrupted`, `failing` only limits the wait for other ranks."""
-        self._collector.limit_closing(timeout, failing=failing)
-        self._call(self._collector.wait_for_others, timeout)
+        self.collector.limit_closing(timeout, failing=failing)
+        self._call(self.collector.wait_for_others, timeout)
         if self._server is not None:
             self._server.close()
-        self._call(self._collector.finish, timeout)
+        self._call(self.collector.finish, timeout)
         self._end_account(timeout, failing=failing and interrupted)
         self._tasks.put(None)
         self._thread.join(1)  # it may still be reading the outcome from a slow disk
@@ -210,7 +212,7 @@ class LocalChannel:
 
     def _call(self, task: Callable[[], None], timeout: float) -> None:
         self._submit(task).wait_while_progressing(
-            lambda: self._collector.advance_count, max(timeout, _MIN_STALL_SECONDS)
+            lambda: self.collector.advance_count, max(timeout, _MIN_STALL_SECONDS)
         )
 
     def _run(self) -> None:
@@ -229,7 +231,7 @@ class LocalChannel:
 
     def _collect(self, report: RankReport, posted_bytes: int) -> None:
         try:
-            self._collector.post(report)
+            self.collector.post(report)
         finally:
             self._collected_bytes = posted_bytes
 
@@ -241,7 +243,7 @@ class LocalChannel:
         if self._has_trained:
             launch_info.note_end_of_training()
         self.put_last_heartbeat(interrupted=failing)
-        self.sinks.put(self._collector.summary.lines(partial(self._read_outcome, timeout)))
+        self.sinks.put(self.collector.summary.lines(partial(self._read_outcome, timeout)))
 
     def _read_outcome(self, timeout: float) -> Outcome | None:
         """The collector's thread reads, as a disk can block, and Python 3.12 starts no thread at exit."""
