@@ -24,6 +24,8 @@ Received = bytes | memoryview
 MAX_MESSAGE_BYTES = 1 << 30  # far above the names of all keys and a step of histograms
 # A header holds the size of a message and its first bytes, so a short message needs no second collective.
 _SIZE_BYTES, _INLINE_BYTES = 4, 60
+# `gather` copies its tensors, and a larger copy would leave OpenMP threads spinning for milliseconds.
+_MAX_GATHER_BYTES = 32_000
 _CONNECT_TIMEOUT = timedelta(seconds=20)
 # Transfers in effect never time out, because a timeout closes a gloo group permanently, and an unresponsive
 # peer may only be holding the GIL.
@@ -48,9 +50,11 @@ class Link:
         wait: Callable[[dist.Work], object] = lambda work: work.wait(),
     ) -> None:
         self._side, self._wait = side, wait
-        self._header_options, self._body_options = dist.AllreduceOptions(), dist.BroadcastOptions()
+        self._header_options, self._gather_options = dist.AllreduceOptions(), dist.GatherOptions()
+        self._broadcast_options = dist.BroadcastOptions()
         self._header_options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-        self._header_options.timeout = self._body_options.timeout = _NO_TIMEOUT
+        for options in self._header_options, self._gather_options, self._broadcast_options:
+            options.timeout = _NO_TIMEOUT
         self._store: dist.Store | None = store  # gloo does not keep the store's Python object alive
         key = os.getpid(), address
         self._device = _devices.get(key) or _devices.setdefault(key, torch_internals.gloo_device(address))
@@ -102,10 +106,20 @@ class Link:
             raise RuntimeError(f"a message of {size:,} bytes exceeds a link's limit of {MAX_MESSAGE_BYTES:,}")
         # Clearing or copying the megabytes that a wide job sends would hold the GIL for milliseconds.
         body = np.empty(size, np.uint8) if to == self._side else np.frombuffer(bytearray(content), np.uint8)
-        # `gather` would copy the tensors, after which torch's OpenMP threads spin for milliseconds.
-        self._body_options.rootRank = 1 - to
-        self._wait(self._group.broadcast([torch.from_numpy(body)], self._body_options))
+        self._wait(self._start_body(torch.from_numpy(body), to))
         return body.data
+
+    def _start_body(self, body: torch.Tensor, to: int) -> Any:
+        """Start the collective that copies the sender's `body` into the receiver's."""
+        if len(body) > _MAX_GATHER_BYTES:
+            self._broadcast_options.rootRank = 1 - to
+            return self._group.broadcast([body], self._broadcast_options)
+        self._gather_options.rootRank = to
+        if to != self._side:
+            return self._group.gather([], [body], self._gather_options)
+        unused = torch.empty_like(body)
+        outputs = [unused, body] if to == PARENT else [body, unused]
+        return self._group.gather([outputs], [unused], self._gather_options)
 
 
 def join_threads(threads: list[threading.Thread], timeout: float = 2) -> None:

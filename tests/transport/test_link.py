@@ -24,7 +24,9 @@ def ends():
     child.release()
 
 
-@pytest.mark.parametrize(("sent", "replied"), [(0, 0), (1, 0), (0, 5), (30, 61), (31, 60), (3_000_000, 7)])
+@pytest.mark.parametrize(
+    ("sent", "replied"), [(0, 0), (1, 0), (0, 5), (30, 61), (31, 60), (3_000_000, 7), (7, 20_000)]
+)
 def test_bytes_of_any_length_pass_both_ways(ends, sent, replied):
     parent, child, pool = ends
     message, reply, received = b"a\0" * sent, b"\0" * replied, []
