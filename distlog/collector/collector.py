@@ -398,8 +398,10 @@ class Collector:
             entries += [*self._nonfinite.release(math.inf), *self._publisher.curves.finish()]
         entries += self._publisher.progress.check(final=final)
 
+        # After a failure no finding waits for samples, because the launcher is about to end rank 0 too.
+        is_sparse = self.is_relaxed and not self._has_new_failure
         try:
-            entries += self._diagnosis.check(final=final, is_sparse=self.is_relaxed)
+            entries += self._diagnosis.check(final=final, is_sparse=is_sparse)
         except Exception as error:  # noqa: BLE001 - a bug in the diagnosis must not lose points or break `close`
             self._sinks.warn_once(f"the diagnosis failed, but logging continues: {error!r}", "diagnosis")
         entries += self._failures.check(final=final)

@@ -45,7 +45,7 @@ class LiveDiagnosis:
         self._suspect_finder = SuspectFinder()
         self._new_timings: deque[Timings] = deque()  # `check` looks at them, because it is allowed to fail
         self._samples_due: dict[int, Deadline] = {}  # by suspect: when its first dense samples will be here
-        self._unexplained: list[Finding] = []
+        self._unexplained: list[tuple[Finding, Timings]] = []  # each with the window that it was found in
         self._explain_at = Deadline(0)
 
     @property
@@ -67,7 +67,7 @@ class LiveDiagnosis:
             self._memory_findings += self._memory.add(sample)
 
     def check(self, *, final: bool, is_sparse: bool = False) -> Iterator[Finding]:
-        """Yield the new findings. If `is_sparse`, only the suspects sample densely."""
+        """Yield the new findings. If `is_sparse`, a finding may wait for its suspects' dense samples."""
         self._update_suspects()
         while self._memory_findings:
             yield self._memory_findings.pop(0)
@@ -75,12 +75,15 @@ class LiveDiagnosis:
             yield from self._memory.flush()
         if self._has_new_steps and (final or not self._next_pass.left):
             self._next_pass, self._has_new_steps = Deadline(self._interval), False
-            self._unexplained += self._detector.new_findings()
-            self._explain_at = Deadline(self._seconds_until_sampled(self._unexplained) if is_sparse else 0)
+            self._queue(self._detector.new_findings())
+            self._explain_at = Deadline(self._seconds_until_sampled([one for one, _ in self._unexplained]))
         if final:
-            self._unexplained += self._detector.deferred_findings()
-        while self._unexplained and (final or not self._explain_at.left):
-            yield self._with_evidence(self._unexplained.pop(0), self._detector.recent_timings)
+            self._queue(self._detector.deferred_findings())
+        while self._unexplained and (final or not is_sparse or not self._explain_at.left):
+            yield self._with_evidence(*self._unexplained.pop(0))
+
+    def _queue(self, findings: list[Finding]) -> None:
+        self._unexplained += [(finding, self._detector.recent_timings) for finding in findings]
 
     def _update_suspects(self) -> None:
         while self._new_timings:
@@ -112,7 +115,7 @@ class LiveDiagnosis:
             # The other ranks' metrics may be from before the fault.
             for rank in self._system_metrics.keys() & (suspects or others):
                 system_metrics[rank] = _decode_system_metrics(self._system_metrics[rank])
-        return add_causes(finding, timings, stack_samples, system_metrics)
+        return add_causes(finding, timings, stack_samples, system_metrics, self._detector.recent_timings)
 
 
 def _subsample(ranks: Sequence[int]) -> Sequence[int]:

@@ -40,10 +40,18 @@ _GPU_UNITS = {
 
 
 def add_causes(
-    finding: Finding, timings: Timings, stack_samples: _StackSamples, system_metrics: Mapping[int, _Metrics]
+    finding: Finding,
+    timings: Timings,
+    stack_samples: _StackSamples,
+    system_metrics: Mapping[int, _Metrics],
+    latest: Timings | None = None,
 ) -> Finding:
-    """Return the finding with its likely causes, if any, added to its message and its evidence."""
-    all_timings, timings = timings, timings.since(finding.step)
+    """Return the finding with its likely causes, if any, added to its message and its evidence.
+
+    `latest` includes the steps that ended while the finding waited for samples. The fault may be over in
+    those steps, so only the search for a line uses them.
+    """
+    all_timings, timings = latest or timings, timings.since(finding.step)
     extends_live_evidence = "why" in get_type_hints(get_kind(finding.kind).evidence)
     if not timings.steps or not extends_live_evidence:
         return finding

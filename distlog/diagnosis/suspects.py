@@ -57,9 +57,11 @@ class SuspectFinder:
         self._step_count += len(timings.steps)
         weight = min(len(timings.steps) / min(self._step_count, _USUAL_STEPS), 1)
         # Where waiting is hidden, the peers wait in the later phases.
-        counted = ("data", "forward") if self._has_hidden_waits else {*timings.phases} - {"wait"}
-        work = np.einsum("srp,p->sr", timings.seconds, [float(phase in counted) for phase in timings.phases])
+        early = _sum_of(timings, {"data", "forward"})
+        work = early if self._has_hidden_waits else _sum_of(timings, {*timings.phases} - {"wait"})
         extra, wall = self._extra_time(work, weight), slowest(subset_of_ranks(timings.seconds).sum(axis=2))
+        if len(self._stages) == 1:  # a collective that is not timed hides waiting too, and no rank reports it
+            extra = np.fmax(extra, early - _typical(early))
         if (healthy := quantile(wall - slowest(extra))) > 0:
             self._usual_step += weight * (healthy - self._usual_step) if self._usual_step else healthy
 
@@ -141,6 +143,12 @@ class SuspectFinder:
             if not {*suspects}.isdisjoint(columns := stage.tolist()):
                 peers += [column for column in columns[-MAX_SUSPECTS:] if column not in suspects][-_PEERS:]
         return peers
+
+
+def _sum_of(timings: Timings, phases: set[str]) -> Floats:
+    """Return the seconds in these phases, by step and rank."""
+    weights = [float(phase in phases) for phase in timings.phases]
+    return np.asarray(np.einsum("srp,p->sr", timings.seconds, weights))
 
 
 def _typical(values: Floats) -> Floats:

@@ -13,7 +13,7 @@ from distlog.schema.values import Total
 from distlog.sinks.text import console_line
 from distlog.transport.envelopes import Envelope, RankMessage, merge_envelopes
 from distlog.transport.tree import Tree
-from distlog.utils import codec
+from distlog.utils import codec, threads
 from tests.runs import as_totals
 
 
@@ -184,3 +184,22 @@ def test_a_rank_that_is_far_behind_but_advancing_is_waited_for(monkeypatch):
         job.serve(envelope(1, step, [step]))
         job.collector.post(RankReport(100, TrainingStatus(100, "other", 0)))
     assert job.curve("x") == [(step, 11) for step in range(10)]
+
+
+@pytest.mark.parametrize("failure", ["died", "raised"])
+def test_a_finding_that_waits_for_samples_is_written_when_a_rank_fails(monkeypatch, failure):
+    """The launcher is about to end rank 0, which then never closes."""
+    now = 0.0
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(Collector, "is_relaxed", True)
+    job, now = Job(2), 3.0
+    job.serve(envelope(1, 0, range(24), lambda _: {"forward": [20_000], "data": [40_000]}))
+    job.collector.post(report(0, range(24), lambda _: {"forward": [20_000], "wait": [40_000]}))
+    assert not any(isinstance(entry, Finding) for entry in job.entries)
+
+    if failure == "died":
+        job.collector.disconnected(1)
+    else:
+        error = ExceptionInfo("ValueError", "train.py:1", "data", [], caused_by_peer=False)
+        job.serve(envelope(1, 1, closing=True, failure=error))
+    assert {entry.kind for entry in job.entries if isinstance(entry, Finding)} == {"straggler", "lost_rank"}

@@ -87,6 +87,19 @@ def test_a_finding_that_waits_for_samples_is_not_lost_at_the_end_of_the_run(monk
     assert feed(diagnosis, [], [0, 1], is_sparse=True) == [("straggler", (1,), "data", 0)]
 
 
+def test_a_fault_that_ends_while_its_finding_waits_keeps_its_token_counts(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now))
+    diagnosis, now = LiveDiagnosis(2), 3.0
+    for steps, slow, tokens in (range(40), 1, [100, 110]), (range(40, 300), None, [100, 100]):
+        assert not feed(
+            diagnosis, steps, [0, 1], slow, gauges={"tokens": tokens}, final=False, is_sparse=True
+        )
+    now += 2
+    (finding,) = diagnosis.check(final=False, is_sparse=True)
+    assert (finding.evidence["tokens"], finding.evidence["peer_tokens"]) == (110, 100)
+
+
 def test_ranks_phases_and_token_counts_may_change_between_steps():
     diagnosis = LiveDiagnosis(4)
     assert feed(diagnosis, range(20), [0, 1, 3]) == []

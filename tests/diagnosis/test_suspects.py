@@ -80,6 +80,11 @@ def test_hidden_waiting_does_not_hide_a_slow_loader():
     assert 20 in suspects(job(slowed(64, 20, DATA), waits_in=BACKWARD, hidden_waits=True))[110]
 
 
+@pytest.mark.parametrize("phase", [DATA, FORWARD])
+def test_a_straggler_is_named_if_its_peers_wait_in_a_collective_that_is_not_timed(phase):
+    assert 20 in suspects(job(slowed(64, 20, phase), waits_in=BACKWARD))[110]
+
+
 def test_ranks_are_compared_within_their_stage_or_with_their_own_past():
     work = slowed(5, [1, 4], FORWARD, 0.1)
     work[:, 2:, BACKWARD] *= 2
