@@ -140,7 +140,9 @@ def _stall_seconds(history: History, goodput: Goodput) -> float:
     seconds = last_sign_of_life(history) - max(history.end_time() or 0, history.start.wall_time)
     if seconds <= HEARTBEAT_TIMEOUT_SECONDS:  # a shorter stall does not change the verdict on a whole job
         return 0.0
-    recent = history.recent_timings(_RECENT_STEPS).since(history.start.start_step)
+    recent = history.recent_timings(_RECENT_STEPS)
+    if (own := recent.since(history.start.start_step)).steps:  # until then, the earlier attempts' steps count
+        recent = own
     steady = recent.since(first_steady_step(history.start.start_step))
     return seconds if seconds > stall_threshold(steady if steady.steps else recent) else 0.0
 

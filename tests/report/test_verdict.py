@@ -67,6 +67,13 @@ def test_top_and_the_verdict_agree_on_a_stall_if_steps_are_long(tmp_path, tail, 
         assert ("No step has finished" in words(view, tmp_path)) == is_stalled
 
 
+@pytest.mark.parametrize(("tail", "is_stalled"), [(30, False), (200, True)])
+def test_a_resumed_job_is_not_stalled_during_its_first_long_step(tmp_path, tail, is_stalled):
+    ended = write_attempt(tmp_path, range(20), at=time.time() - 1200, before=every(1, "forward", 60))
+    write_attempt(tmp_path, range(20, 20), at=ended + 5, tail=tail, ended=False)
+    assert analyze_run(History(tmp_path)).verdict.title.startswith("No step has finished") == is_stalled
+
+
 def test_a_killed_job_says_so_before_its_findings_and_where_each_rank_was(tmp_path):
     statuses = [RankStatus([1], "halted", 100, "data", "data.py:41 in load")]
     slow = every(1, "data", 0.03, rank=2)
