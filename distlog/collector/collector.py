@@ -42,6 +42,7 @@ _ACK_DELAY_SECONDS, _LEADER_ACK_DELAY_SECONDS = 0.25, 0.01
 _MIN_ACTIVE_SECONDS, _MAX_ACTIVE_SECONDS = 1.5, 30.0
 # A pass looks at every rank several times, so a backlog of steps gets a full one only this often.
 _BACKLOG_PASS_SECONDS = 0.5
+_BACKLOG_PAUSE_SECONDS = 0.0003  # the lock is not fair, so a waiting link needs this long to take it
 _REPORTS_PER_PIECE = 16  # between two calls of `share_gil`
 
 
@@ -256,6 +257,7 @@ class Collector:
                     self._emit([*self._publish()])
                 else:
                     self._advance(publish_all=publish_all)
+            time.sleep(_BACKLOG_PAUSE_SECONDS)
 
     def _publish(self) -> Iterator[Entry]:
         """Yield the entries for one piece of the steps that were due in the last pass."""

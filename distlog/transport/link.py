@@ -39,7 +39,7 @@ class Link:
     """One end of a connection on which the child sends a message and the parent replies.
 
     Only one thread may use a link, but any thread may interrupt it. A broken link raises RuntimeError.
-    The link blocks only in `wait`, which must wait for the gloo operation that it is given.
+    A transfer blocks only in `wait`, which must wait for the gloo operation that it is given.
     """
 
     def __init__(

@@ -48,7 +48,7 @@ class Receiver(Protocol):
 
 
 class LinkServer:
-    """Accepts links, and serves each on its own thread so that no rank can delay another.
+    """Accepts links, and serves each on its own thread so that a frozen rank delays no other.
 
     Rank 0 also accepts failover links from ranks whose leader is unresponsive. `greeting()` returns the bytes
     to send in the handshake (the run folder's path). No link is accepted while it returns empty bytes.

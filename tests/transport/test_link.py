@@ -25,11 +25,11 @@ def ends():
 
 
 @pytest.mark.parametrize(
-    ("sent", "replied"), [(0, 0), (1, 0), (0, 5), (30, 61), (31, 60), (3_000_000, 7), (7, 20_000)]
+    ("sent", "replied"), [(0, 0), (1, 0), (0, 5), (30, 61), (31, 60), (3_000_000, 7), (7, 500), (7, 40_000)]
 )
 def test_bytes_of_any_length_pass_both_ways(ends, sent, replied):
     parent, child, pool = ends
-    message, reply, received = b"a\0" * sent, b"\0" * replied, []
+    message, reply, received = b"a\0" * sent, (b"\0b" * replied)[:replied], []
     served = pool.submit(parent.serve, lambda request: received.append(request) or reply)
     assert child.exchange(message) == reply
     assert received == [served.result(10)] == [message]
