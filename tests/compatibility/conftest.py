@@ -11,6 +11,12 @@ def _offline(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.fixture(params=sorted(SAMPLES.parent.iterdir()), ids=lambda folder: folder.name)
+def samples(request):
+    """The samples of each release in turn."""
+    return request.param
+
+
 @pytest.fixture
 def sample_run(tmp_path):
     """A copy, so that no test changes the sample."""

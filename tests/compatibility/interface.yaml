@@ -198,7 +198,7 @@ sink_entries:
   Finding: &finding [kind, ranks, phase, step, cost, message, evidence]
   Line: [text, ranks]
 
-# What the release after 0.1.0 adds to the sections above. test_run_and_read.py checks it.
+# What release 0.2.0 adds to the sections above. test_run_and_read.py checks it.
 later_attributes:
   read: [media_names]
   timings: [gauges, host_seconds, on_host_clock]

@@ -22,8 +22,8 @@ OFFLINE = {
 }
 
 
-def unpickle(name):
-    return pickle.loads((SAMPLES / "pickles" / f"{name}.pickle").read_bytes())
+def unpickle(name, samples=SAMPLES):
+    return pickle.loads((samples / "pickles" / f"{name}.pickle").read_bytes())
 
 
 def command(*arguments, status=0):

@@ -1,4 +1,4 @@
-"""What the calls that were added after release 0.1.0 accept and return, by their documented names alone."""
+"""What the calls that release 0.2.0 added accept and return, by their documented names alone."""
 
 import importlib
 import io

@@ -1,4 +1,4 @@
-"""A run folder that the release wrote still reads whole, and works with every command.
+"""A run folder that a release wrote still reads whole, and works with every command.
 
 In the first attempt rank 1 is slow, hangs at step 37, recovers, and raises after step 39. The second attempt
 resumes at step 38 with losses that are higher by 100, and both ranks end without closing after step 43.
@@ -6,6 +6,7 @@ resumes at step 38 with losses that are higher by 100, and both ranks end withou
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -23,6 +24,11 @@ FINDINGS = [
 ]
 # Where rank 1 stood during the hang, and the line that called it.
 HANG_LINE, HANG_CALLER = "job.py:46", "job.py:59"
+
+
+@pytest.fixture
+def sample_run(samples, tmp_path):
+    return shutil.copytree(samples / "run", tmp_path / "sample")
 
 
 def points(run, tag):
@@ -93,7 +99,7 @@ def test_the_run_can_be_resumed(sample_run):
 
 
 def test_a_thinned_run():
-    """It has the `stretches` and excerpts that only a long job writes. write_samples.py copies it."""
+    """It has the `stretches` and excerpts that only a long job writes."""
     run = distlog.read(SAMPLES / "thinned-run")
     assert points(run, "loss") == [(1, 1.25), (3, 3.25), (5, 5.25), (7, 107.25)]
     assert points(run, "given") == [(1, 7), (7, 0.5)]

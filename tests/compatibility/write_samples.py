@@ -41,8 +41,8 @@ def shortened(value):
 
 def anonymous(rank, function, *args):
     """Hide the host, and shorten the paths in stacks and tracebacks as the ranks encode their reports."""
-    encode = msgspec.msgpack.encode
-    msgspec.msgpack.encode = lambda value: encode(shortened(msgspec.msgpack.decode(encode(value))))
+    encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+    msgspec.msgpack.encode = lambda value, **options: encode(shortened(decode(encode(value, **options))))
     socket.gethostname = lambda: f"node-{rank}"
     platform.release = lambda: "0"
     sys.argv, sys.orig_argv = ["job.py"], ["python", "job.py"]
@@ -54,8 +54,6 @@ def write_run(target):
     run_ranks(2, anonymous, job.first_attempt, WORK / "run", 40, 0.1)
     run_ranks(2, anonymous, job.second_attempt, WORK / "run", 38, 44)
     shutil.copytree(WORK / "run", target / "run")
-    # No small job is thinned, so that case comes from the sample of the format.
-    shutil.copytree(ROOT / "tests/record/samples/version-1", target / "thinned-run")
 
 
 def small_model():
@@ -106,12 +104,22 @@ def classic_objects():
     return [average, times, statistic, collector, tracker, profiler, options, sampler, distlog.TBXWrapper()]
 
 
+def media_entries():
+    sink = job.ListSink()
+    with distlog.init(WORK / "media", sinks=[sink]) as run:
+        run.update_config({"lr": 0.5})
+        run.table("answers", [{"label": "cat", "score": 0.5}])
+        run.step()
+    return [entry for entry in sink.entries if isinstance(entry, sinks.ConfigUpdate | sinks.Media)]
+
+
 def optional_objects():
     from distlog.integrations import accelerate, lightning, transformers
 
     return {
         "MLflowSink": sinks.MLflowSink(run_name="tiny"),
         "WandbSink": sinks.WandbSink(project="tiny"),
+        "WebhookSink": sinks.WebhookSink("http://127.0.0.1:1/hook"),
         "lightning-DistlogLogger": lightning.DistlogLogger("/runs/tiny", config={"lr": 0.1}),
         "lightning-DistlogCallback": lightning.DistlogCallback(),
         "transformers-DistlogCallback": transformers.DistlogCallback("/runs/tiny", config={"lr": 0.1}),
@@ -124,7 +132,8 @@ def write_pickles(target):
     entries = pickle.loads((WORK / "entries.pickle").read_bytes())
     # All types that a sink gets, with few of the many points.
     entries = [one for one in entries if not isinstance(one, sinks.Scalars) or one.step == 1]
-    objects = {type(one).__name__: one for one in [*classic_objects(), write_checkpoint(target)]}
+    by_type = [*classic_objects(), *media_entries(), write_checkpoint(target)]
+    objects = {type(one).__name__: one for one in by_type}
     objects |= {"sink-entries": entries, "read-scalar": run.scalar("loss")}
     objects |= {f"read-{name}": getattr(run, name) for name in ("findings", "timings", "samples")}
     objects["iterate"] = distlog.Profiler().iterate([1, 2, 3])
