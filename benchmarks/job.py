@@ -6,11 +6,13 @@ samplers. Its cost is CPU time a step, as a share of 20 ms, in two parts (this n
 
 - The training thread's. Steps with and without the tool alternate, on two equal models that swap roles
   half-way, and the figure is the median difference between neighbours. That cancels the step's own noise.
+  Both tools also patch torch for the whole process. So the plain model first runs without those patches and
+  then with them, and the difference between the two figures is what the patches cost.
 - That of every thread that training alone does not have, native ones too, while every step uses the tool.
   The first 13 s are left out, because distlog samples more densely at the start of a run.
 
 TraceML gets the same job under `traceml run --mode=summary`, and its aggregator process counts towards
-rank 0. Its figure is a lower bound: it logs no values, and its global patches also slow the plain steps.
+rank 0. It logs no values. Its patches of `backward` and the optimizer stay in the plain steps, uncounted.
 The floor is the least that a tool of this kind could do: hooks that only note the time of each change of
 phase, reading the 20 tensors, and a gloo device on which nothing is sent.
 
@@ -31,6 +33,7 @@ from benchmarks.harness import Figure
 
 ROOT = Path(__file__).parent.parent
 STEP_SECONDS = 0.02
+GLOBAL_PATCHES = "training thread, in global patches"
 
 
 def measure(steps=500):
@@ -43,6 +46,8 @@ def measure(steps=500):
             yield from (share(f"    {thread}", seconds) for thread, seconds in parts if abs(seconds) >= 5e-7)
         ours, theirs = (sum(cpu[tool][rank].values()) for tool in ("distlog", "traceml"))
         yield Figure(f"CPU of rank {rank}: distlog over TraceML", ours / theirs, at_most=0.75)
+        own_patches, their_patches = (cpu[tool][rank][GLOBAL_PATCHES] for tool in ("distlog", "traceml"))
+        yield Figure("    leaving out the global patches", (ours - own_patches) / (theirs - their_patches))
 
 
 def log_and_step(steps):

@@ -7,9 +7,10 @@ import statistics
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import torch
@@ -18,17 +19,19 @@ from tensorboardX import SummaryWriter
 from torch.nn.parallel import DistributedDataParallel
 
 import distlog
-from benchmarks.job import STEP_SECONDS
+from benchmarks.job import GLOBAL_PATCHES, STEP_SECONDS
 from distlog.utils import torch_internals
 
 KEYS = [f"metric_{index}" for index in range(20)]
 WIDTH = 16
+MODULE_CALL = torch.nn.Module.__call__  # before any tool has patched it
 WARM_UP_STEPS = 650  # distlog samples and reports more often at the start of a run
 
 
 class Trainer:
     def __init__(self):
-        layers = [torch.nn.Linear(WIDTH, WIDTH) for _ in range(150)]
+        self.layer_class = type("Layer", (torch.nn.Linear,), {})  # see `without_global_patches`
+        layers = [self.layer_class(WIDTH, WIDTH) for _ in range(150)]
         for layer in layers:
             torch.nn.init.orthogonal_(layer.weight)  # or the gradients shrink to denormals, which are slow
         self.model = DistributedDataParallel(torch.nn.Sequential(*layers))
@@ -112,6 +115,22 @@ def with_the_floor(trainer):
     del device
 
 
+def without_global_patches(trainer):
+    """Keep a trainer from the patches of a tool that starts later. Return a function that ends this.
+
+    TraceML wraps the call of every module, and distlog hooks every DDP reducer.
+    """
+    reducer = trainer.model.reducer
+    methods = {name: getattr(reducer, name) for name in dir(reducer) if not name.startswith("__")}
+    trainer.model.reducer, trainer.layer_class.__call__ = SimpleNamespace(**methods), MODULE_CALL
+
+    def expose():
+        trainer.model.reducer = reducer
+        del trainer.layer_class.__call__
+
+    return expose
+
+
 def check_record(run):
     if run.rank == 0:
         stored = distlog.read(run.dir)
@@ -151,9 +170,17 @@ def cpu_by_thread():
     return seconds
 
 
+def extra_seconds(step, plain_step, count):
+    """Return the median CPU time by which a step exceeds the plain step after it."""
+    turns = itertools.cycle([step, plain_step])
+    times = durations(lambda: next(turns)(), 2 * count, time.thread_time)
+    return statistics.median(a - b for a, b in zip(times[::2], times[1::2], strict=True))
+
+
 def everything_on(tool, trainers, steps, own_threads):
-    cpu, extra = Counter(), []
+    cpu = defaultdict(float)
     for trainer, plain in trainers, trainers[::-1]:
+        expose = without_global_patches(plain)
         with tool(trainer) as step:
             durations(step, WARM_UP_STEPS)
             before = cpu_by_thread()
@@ -161,10 +188,12 @@ def everything_on(tool, trainers, steps, own_threads):
             for (thread, name), seconds in (cpu_by_thread() - before).items():
                 if thread not in own_threads:
                     cpu[name] += seconds / (2 * steps)
-            turns = itertools.cycle([step, plain.step])
-            times = durations(lambda turns=turns: next(turns)(), 2 * steps, time.thread_time)
-            extra.append(statistics.median(a - b for a, b in zip(times[::2], times[1::2], strict=True)))
-    return {"training thread": statistics.mean(extra), **cpu}
+            whole = extra_seconds(step, plain.step, steps)
+            expose()
+            without_patches = extra_seconds(step, plain.step, steps)
+            cpu["training thread"] += without_patches / 2
+            cpu[GLOBAL_PATCHES] += (whole - without_patches) / 2
+    return cpu
 
 
 def against_the_recipe(trainer, steps):
