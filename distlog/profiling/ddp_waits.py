@@ -1,4 +1,4 @@
-"""Times DDP's wait for the other ranks' gradients, which happens in C++ at the end of the backward pass."""
+"""Times DDP's waits in C++: for gradients at the end of each backward pass, and once to agree on buckets."""
 
 import contextlib
 import weakref
@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from distlog.profiling.group_labels import GroupLabels
 from distlog.profiling.model_hooks import Hook, OnError
 from distlog.profiling.timeline import Timeline
 from distlog.utils import torch_internals, torch_parallel
-from distlog.utils.patching import Patches
+from distlog.utils.patching import Patches, hide_frame
+from distlog.utils.threads import waits_for_other_ranks
 
 
 class DdpWaits:
@@ -36,6 +37,8 @@ class DdpWaits:
         reducer = torch_parallel.reducer_class()
         self._patches.call_before(reducer, "prepare_for_backward", self._prepare, self._on_error)
         self._patches.call_before(reducer, "_set_forward_pass_work_handle", self._note_join, self._on_error)
+        name = torch_parallel.REBUILD_BUCKETS
+        self._patches.add(reducer, name, self._wrap_rebuild(getattr(reducer, name)))
 
     def remove_hooks(self) -> None:
         for hooks in list(self._hooks.values()):
@@ -56,6 +59,27 @@ class DdpWaits:
         for output in outputs:
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(hooks.output_hook)  # this leaves the tensor as it is
+
+    def _wrap_rebuild(self, original: Callable[[Any], bool]) -> Callable[[Any], bool]:
+        """DDP makes this call in every forward pass, but only one call broadcasts the order of gradients."""
+
+        @torch_internals.never_compiled
+        @waits_for_other_ranks
+        def rebuild(reducer: Any) -> bool:
+            hooks = self._hooks.get(reducer)
+            timed = hooks and hooks.will_rebuild and self._timeline.begin_wait(None, sampled=False)
+            try:
+                if (rebuilt := original(reducer)) and hooks:
+                    hooks.will_rebuild = False
+                return rebuilt
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                if timed:
+                    self._timeline.end_wait(None)
+
+        return rebuild
 
     def _note_join(self, _reducer: object, work: Any, divides_by_world_size: bool) -> None:
         """Under `join`, DDP may also wait at its first gradient, to learn how many ranks still train."""
@@ -96,9 +120,10 @@ class _GradientHooks:
     because a script may wrap the same parameters again, for example once per cross-validation fold.
     """
 
-    def __init__(self, ddp: Module, on_gradient: Callable[[], None], on_error: OnError) -> None:
+    def __init__(self, ddp: DDP, on_gradient: Callable[[], None], on_error: OnError) -> None:
         self.output_hook = Hook(lambda _: on_gradient(), None, on_error)
         self.keeps_first = False
+        self.will_rebuild = torch_parallel.will_rebuild_buckets(ddp)
         self._on_gradient = on_gradient
         self._first: int | None = None
         self._last: int | None = None

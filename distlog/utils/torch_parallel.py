@@ -47,6 +47,7 @@ STAGE_METHODS = {
 }
 # The methods that a schedule calls after each forward pass: the first on every stage, the second on the last.
 AFTER_FORWARD_METHOD, LOSS_METHOD = "_maybe_compute_loss", "_compute_loss"
+REBUILD_BUCKETS = "_rebuild_buckets"  # a method of DDP's reducer
 # The attribute of an operator that holds the function which calling the operator runs.
 OPERATOR_FUNCTION = "_op"
 # The names under which torch.compile, FSDP1 and activation checkpointing hold the module that they wrap.
@@ -166,6 +167,11 @@ def group_roles() -> dict[str, str]:
 def reducer_class() -> Any:
     """Return the class of the object through which a DDP wrapper reduces its gradients."""
     return dist.Reducer
+
+
+def will_rebuild_buckets(ddp: DistributedDataParallel) -> bool:
+    """Whether a later call of the reducer's `REBUILD_BUCKETS` will communicate, and return True."""
+    return not ddp._has_rebuilt_buckets and (ddp.static_graph or not ddp.find_unused_parameters)
 
 
 def calling_ddp(reducer: object) -> DistributedDataParallel | None:

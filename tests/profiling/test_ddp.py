@@ -22,6 +22,7 @@ pytestmark = pytest.mark.timeout(300)  # one job runs every case, and compiling 
 DELAY = 0.12
 CASES = [
     "data",
+    "data static_graph",
     "data batch_norm",
     "data batch_norm watch_first",
     "data batch_norm compile_inside",
@@ -108,7 +109,7 @@ def train(rank, case, profiler, delay):
                 assert profiler.timeline.phase == "other"
                 times.append(profiler.timeline.end_step().seconds)
                 profiler.begin_step(step + 1)
-    return times[2:], ([parameter.tolist() for parameter in inner.parameters()], graphs)
+    return times, ([parameter.tolist() for parameter in inner.parameters()], graphs)
 
 
 def train_timed(rank, case):
@@ -128,11 +129,18 @@ def trained():
 @pytest.mark.parametrize("case", CASES)
 def test_a_delay_counts_as_work_on_the_slow_rank_and_as_wait_on_its_peer(trained, case):
     phase = case.split()[0].replace("graph", "forward")
-    waiting, slow = (results[case][0] for results in trained)
+    waiting, slow = (results[case][0][2:] for results in trained)
     assert min(step_times[phase] for step_times in slow) >= DELAY
     assert min(step_times["wait"] for step_times in slow) < DELAY / 2
     assert statistics.median(step_times["wait"] for step_times in waiting) > DELAY / 2
     assert min(sum(step_times.values()) - step_times["wait"] for step_times in waiting) < DELAY / 2
+
+
+@pytest.mark.parametrize("case", ["data", "data static_graph", "data find_unused unwatched"])
+def test_the_wait_to_agree_on_buckets_is_not_counted_as_work(trained, case):
+    """DDP rebuilds its buckets in the second step, or in the third under `static_graph`."""
+    for step_times in trained[0][case][0][1:3]:
+        assert step_times["wait"] > step_times["forward"] + step_times["other"]
 
 
 @pytest.mark.parametrize("case", CASES)

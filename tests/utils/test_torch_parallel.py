@@ -4,6 +4,7 @@ tests/profiling/test_waits.py and tests/parallelism check that torch's own calls
 """
 
 import inspect
+import itertools
 import re
 from types import SimpleNamespace
 
@@ -104,6 +105,23 @@ def find_groups(rank):
 @pytest.mark.slow
 def test_groups_their_roles_and_ddp_wrappers_are_found():
     run_ranks(2, find_groups)
+
+
+def rebuild_buckets(rank):
+    for static_graph, find_unused in itertools.product([False, True], repeat=2):
+        ddp = DistributedDataParallel(
+            nn.Linear(1, 1), static_graph=static_graph, find_unused_parameters=find_unused
+        )
+        expected = torch_parallel.will_rebuild_buckets(ddp)
+        for _ in range(4):
+            ddp(torch.ones(1)).backward()
+        assert bool(ddp._get_ddp_logging_data().get("has_rebuilt_buckets")) == expected
+        assert not torch_parallel.will_rebuild_buckets(ddp)
+        assert getattr(ddp.reducer, torch_parallel.REBUILD_BUCKETS)() is False
+
+
+def test_whether_ddp_will_rebuild_its_buckets_is_known_beforehand():
+    run_ranks(1, rebuild_buckets)
 
 
 def describe_pipeline(rank):
