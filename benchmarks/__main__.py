@@ -18,6 +18,7 @@ NAMES = [
     "histogram",
     "reading",
     "scale",
+    "delay",
     "report",
 ]
 # These need a GPU or take long.
