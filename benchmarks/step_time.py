@@ -4,7 +4,8 @@ A shared host's speed changes from second to second by far more than distlog cos
 of two ranks each, take turns of one step. The copy that waits is stopped with SIGSTOP, so that its background
 threads cannot disturb the other. One copy uses distlog, and then the two swap roles, which cancels any
 lasting difference between the processes. The same method measures the floor that benchmarks/job.py describes,
-and with no tool in either copy it shows the noise.
+and with no tool in either copy it shows the noise. The figure for the median is the median ratio of a step to
+the other copy's step in the same turn.
 
 Timers keep running while a copy is stopped. A resumed copy pauses before its step, so that the short wake-ups
 that have become due do not count on top of those that fall into the step. Reports take longer than that
@@ -15,10 +16,10 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import statistics
 import tempfile
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -29,23 +30,33 @@ LIMITS = {50: 1, 99: 3}  # per cent, by percentile
 RESUME_SECONDS = 0.002
 # By what the figures show: the tool, and its steps of warm-up. distlog samples densely at the start of a run.
 TOOLS = {
-    "added by distlog": (job_rank.with_distlog, 400),
-    "added by the floor": (job_rank.with_the_floor, 10),
     "noise, the bare job against itself": (lambda trainer: contextlib.nullcontext(trainer.step), 10),
+    "added by the floor": (job_rank.with_the_floor, 10),
+    "added by distlog": (job_rank.with_distlog, 400),
 }
-STAGES = [(what, copy) for copy in range(2) for what in TOOLS]  # with the copy that uses the tool
+STAGES = [(what, copy) for what in TOOLS for copy in range(2)]  # with the copy that uses the tool
 
 
-def measure(steps=700):
+def measure(steps=900):
     seconds = run_in_turns(steps)
     for what in TOOLS:
-        compared = [one for copy in range(2) for one in seconds[copy][what, copy]]
-        bare = [one for copy in range(2) for one in seconds[1 - copy][what, copy]]
+        compared = np.array([seconds[copy][what, copy] for copy in range(2)])
+        bare = np.array([seconds[1 - copy][what, copy] for copy in range(2)])
+        # A ratio of two medians would be twice as noisy, because the host has a fast and a slow state.
+        ratios = {
+            50: np.median(compared / bare, axis=1).mean(),
+            99: np.divide(*percentiles(99, compared, bare)),
+        }
         for percentile, limit in LIMITS.items():
-            a, b = (1e3 * statistics.quantiles(side, n=100)[percentile - 1] for side in (compared, bare))
             limits = -limit if "noise" in what else None, None if "floor" in what else limit
-            detail = f"{a:.2f} ms against {b:.2f}"
-            yield Figure(f"{percentile}th percentile: {what}", 100 * (a / b - 1), "%", *limits, detail)
+            detail = "{:.2f} ms against {:.2f}".format(*1e3 * percentiles(percentile, compared, bare))
+            yield Figure(
+                f"{percentile}th percentile: {what}", 100 * (ratios[percentile] - 1), "%", *limits, detail
+            )
+
+
+def percentiles(percentile, *sides):
+    return np.percentile(sides, percentile, axis=(1, 2))
 
 
 def run_in_turns(steps):
