@@ -17,9 +17,8 @@ def on_two_ranks(*arguments):
     return run_command(ROOT / "launch/cpu.sh", *arguments, env={"PATH": path, "RANKS": "2"})
 
 
-@pytest.mark.parametrize(
-    ("launch", "ranks"), [(python, (0,)), pytest.param(on_two_ranks, (0, 1), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("launch", "ranks"), [(python, (0,)), (on_two_ranks, (0, 1))])
 def test_the_example_learns(tmp_path, monkeypatch, launch, ranks):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on busy cores, threads spin while they wait for each other
     output = launch(EXAMPLE, "--epochs=1", "--dir", tmp_path / "my run").stdout

@@ -38,14 +38,8 @@ def with_init(rank, folder, watches, warm_up):
     train(model, optimizer, loader(2))
 
 
-@pytest.mark.parametrize(
-    ("watches", "warm_up"),
-    [
-        (False, "all ranks"),
-        pytest.param(True, None, marks=pytest.mark.slow),
-        pytest.param(False, "rank 1", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("watches", "warm_up"), [(False, "all ranks"), (True, None), (False, "rank 1")])
 def test_a_scripts_own_run_is_the_only_one_and_gets_the_phases(tmp_path, watches, warm_up):
     profiled(tmp_path / "automatic", with_init, tmp_path / "own", watches, warm_up, ranks=2)
     assert [path.name for path in tmp_path.iterdir()] == ["own"]

@@ -101,6 +101,7 @@ def job(function, *arguments, ranks=2, hang_after=HANG_AFTER, on_hang="exit", di
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.slow
 def test_an_exception_before_the_process_group_names_the_rank_and_its_line(tmp_path, culprit):
     profiled(
         tmp_path / "run", script, tmp_path, culprit, "before the group", fail, ranks=2, process_group=False

@@ -66,7 +66,8 @@ def train_demo(rank, options):
         train(run, options, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("phase", ["forward", pytest.param("backward", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_the_demos_fault_lands_in_the_models_phases(tmp_path, phase):
     run_ranks(2, train_demo, DemoOptions(str(tmp_path), 30, 2, 0, Phase(phase), 0.2))
     assert [(finding.ranks, finding.phase) for finding in stragglers(tmp_path)] == [((0,), phase)]

@@ -127,6 +127,7 @@ def trained():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_delay_counts_as_work_on_the_slow_rank_and_as_wait_on_its_peer(trained, case):
     phase = case.split()[0].replace("graph", "forward")
     waiting, slow = (results[case][0][2:] for results in trained)
@@ -137,6 +138,7 @@ def test_a_delay_counts_as_work_on_the_slow_rank_and_as_wait_on_its_peer(trained
 
 
 @pytest.mark.parametrize("case", ["data", "data static_graph", "data find_unused unwatched"])
+@pytest.mark.slow
 def test_the_wait_to_agree_on_buckets_is_not_counted_as_work(trained, case):
     """DDP rebuilds its buckets in the second step, or in the third under `static_graph`."""
     for step_times in trained[0][case][0][1:3]:
@@ -144,6 +146,7 @@ def test_the_wait_to_agree_on_buckets_is_not_counted_as_work(trained, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_watching_changes_no_bit_of_the_weights_and_no_graph(trained, case):
     for results in trained:
         _, watched, plain = results[case]

@@ -47,6 +47,7 @@ print("train" in seen, gc.isenabled())
 """
 
 
+@pytest.mark.slow
 def test_reading_a_stack_is_safe_during_garbage_collections():
     result = python("-c", SAMPLE_DURING_COLLECTIONS)
     assert (result.stdout, result.stderr) == ("True True\n", "")

@@ -198,6 +198,7 @@ def test_unusual_runs_are_drawn_in_both_themes(browser, tmp_path, write, plots):
         assert tab.get_attribute("html", "data-theme") == "dark"
 
 
+@pytest.mark.slow
 def test_points_that_lack_a_rank_are_shaded_and_their_tooltip_names_it(browser, tmp_path):
     with open_report(browser, write_run_that_loses_rank_1(tmp_path)) as tab:
         assert "lack the values of rank 1 in steps 20-39" in tab.inner_text("#metrics .heading")
