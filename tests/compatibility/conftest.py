@@ -18,6 +18,6 @@ def samples(request):
 
 
 @pytest.fixture
-def sample_run(tmp_path):
+def sample_run(samples, tmp_path):
     """A copy, so that no test changes the sample."""
-    return shutil.copytree(SAMPLES / "run", tmp_path / "sample")
+    return shutil.copytree(samples / "run", tmp_path / "sample")

@@ -6,7 +6,6 @@ resumes at step 38 with losses that are higher by 100, and both ranks end withou
 
 import json
 import math
-import shutil
 
 import pytest
 
@@ -24,11 +23,6 @@ FINDINGS = [
 ]
 # Where rank 1 stood during the hang, and the line that called it.
 HANG_LINE, HANG_CALLER = "job.py:46", "job.py:59"
-
-
-@pytest.fixture
-def sample_run(samples, tmp_path):
-    return shutil.copytree(samples / "run", tmp_path / "sample")
 
 
 def points(run, tag):
