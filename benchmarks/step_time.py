@@ -29,6 +29,7 @@ from benchmarks.harness import Figure
 LIMITS = {50: 1, 99: 3}  # per cent, by percentile
 RESUME_SECONDS = 0.002
 # By what the figures show: the tool, and its steps of warm-up. distlog samples densely at the start of a run.
+# The noise comes first, because a copy that had just used a tool was measured to be slower.
 TOOLS = {
     "noise, the bare job against itself": (lambda trainer: contextlib.nullcontext(trainer.step), 10),
     "added by the floor": (job_rank.with_the_floor, 10),
